@@ -1,0 +1,25 @@
+# The two GPU backends.
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.8 REQUIRED)
+
+target_link_libraries(tercet_internal INTERFACE CUDA::cudart_static)
+target_compile_options(tercet_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TERCET_STRICT}>>:-Werror=all-warnings>")
+
+# Machine code for Ampere, Ada and Hopper, and PTX for later cards.
+tercet_part(cuda src/cuda/*.cu src/*/*.cu)
+set_target_properties(tercet_cuda PROPERTIES CUDA_ARCHITECTURES "80-real;90")
+
+tercet_part(sm90 src/*/sm90/*.cu)
+target_compile_options(tercet_sm90 PRIVATE
+  -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+if(TERCET_STRICT)
+  set_target_properties(tercet_sm90 PROPERTIES
+    CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_LIST_DIR}/fail-on-ptxas-notes.sh")
+endif()

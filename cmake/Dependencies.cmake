@@ -1,0 +1,38 @@
+# Finds the build's requirements, among Python's packages or on the system. Sets with_cuda.
+
+if(TERCET_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+else()
+  find_package(Python QUIET COMPONENTS Interpreter)
+endif()
+
+function(tercet_prefix_from_python)
+  if(Python_Interpreter_FOUND)
+    execute_process(COMMAND "${Python_EXECUTABLE}" -m ${ARGN}
+      OUTPUT_VARIABLE prefix OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    set(CMAKE_PREFIX_PATH ${CMAKE_PREFIX_PATH} ${prefix} PARENT_SCOPE)
+  endif()
+endfunction()
+
+tercet_prefix_from_python(cmeel cmake)
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+if(TERCET_PYTHON)
+  tercet_prefix_from_python(tvm_ffi.config --cmakedir)
+  find_package(tvm_ffi CONFIG REQUIRED)
+endif()
+
+if(TERCET_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(with_cuda ON)
+  else()
+    set(with_cuda OFF)
+    unset(CMAKE_CUDA_COMPILER CACHE) # look again next time
+    message(WARNING "nvcc was not found, so Tercet gets its CPU backend alone.")
+  endif()
+else()
+  set(with_cuda ${TERCET_CUDA})
+endif()

@@ -1,0 +1,8 @@
+// The whole C++ API. Start with runtime.h.
+#pragma once
+
+#include "tercet/attention_target.h"
+#include "tercet/index_topk.h"
+#include "tercet/indexer_loss.h"
+#include "tercet/key_ranges.h"
+#include "tercet/sparse_attention.h"

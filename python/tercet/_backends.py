@@ -1,0 +1,107 @@
+"""Launches native operators, and reports which backend they take."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tercet._library import native
+
+# In the order of the C++ enum tercet::Backend.
+_BACKENDS = (None, "sm90", "cuda", "cpu")
+
+
+class BackendWarning(UserWarning):
+    """A call on a Hopper card could not take the ``sm90`` kernels."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The backend that one operator call takes, why, and the scratch memory it needs."""
+
+    operator: str
+    backend: str
+    reason: str
+    workspace_bytes: int
+
+
+class _Planned(Exception):
+    """Carries a plan out of a call that :func:`explain` stops before it launches."""
+
+
+# Backward passes run on autograd's threads, so recordings are per process.
+_recordings: dict[int, list[Plan]] = {}
+_explaining = ContextVar("explaining", default=False)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Says which backend ``function(*args, **kwargs)`` would take and why, without running it.
+
+    For a function that launches several operators, the answer is about the first.
+    """
+    token = _explaining.set(True)
+    try:
+        function(*args, **kwargs)
+    except _Planned as stopped:
+        plan: Plan = stopped.args[0]
+        return plan
+    finally:
+        _explaining.reset(token)
+    raise ValueError(f"explain: function must call a Tercet operator, got {function!r}")
+
+
+@contextmanager
+def record_backends() -> Iterator[list[Plan]]:
+    """Collects the plan of every operator launched inside the block, backward passes included."""
+    plans: list[Plan] = []
+    _recordings[id(plans)] = plans
+    try:
+        yield plans
+    finally:
+        del _recordings[id(plans)]
+
+
+@functools.cache
+def _entry_point(operator: str) -> Any:
+    return native.get_function(operator)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, BackendWarning, stacklevel=2)
+
+
+def launch(operator: str, backend: str | None, device: torch.device, *fields: Any) -> None:
+    """Checks, plans and runs a native operator; ``fields`` follow the order of its C++ struct."""
+    if backend not in _BACKENDS:
+        raise ValueError(
+            f"{operator}: backend must be None, 'sm90', 'cuda' or 'cpu', got {backend!r}"
+        )
+    call = _entry_point(operator)
+    options = (
+        _BACKENDS.index(backend),
+        torch.are_deterministic_algorithms_enabled(),
+        os.environ.get("TERCET_CHECK", "0") not in ("", "0"),
+        torch.get_num_threads(),
+    )
+    # Without a workspace the entry point only plans.
+    chosen, reason, workspace_bytes, missed_sm90 = call(None, *options, *fields).split("\n")
+    if _recordings or _explaining.get():
+        plan = Plan(operator, chosen, reason, int(workspace_bytes))
+        if _explaining.get():
+            raise _Planned(plan)
+        for plans in list(_recordings.values()):
+            plans.append(plan)
+    if missed_sm90:
+        _warn_once(f"{operator} takes the slower cuda backend: {reason}")
+    call(_workspace(int(workspace_bytes), device), *options, *fields)
+
+
+def _workspace(size_bytes: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(size_bytes, dtype=torch.uint8, device=device)

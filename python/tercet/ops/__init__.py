@@ -1,0 +1,1 @@
+"""Each public operator, with its registered op, fake, gradient and FLOP count."""

@@ -1,0 +1,99 @@
+"""What the operators' front ends share: registration, and tensors as the C++ API takes them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+LIBRARY = torch.library.Library("tercet", "DEF")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_ALIGNMENT_BYTES = 16
+
+
+def register(
+    name: str, schema: str | None = None, *, fake: Callable[..., Any]
+) -> Callable[[_Function], _Function]:
+    """Replaces a function by ``torch.ops.tercet.<name>``; its annotations are the default schema."""
+
+    def decorate(kernel: _Function) -> _Function:
+        signature = schema or torch.library.infer_schema(kernel, mutates_args=())
+        LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+        for key in ("CPU", "CUDA"):
+            LIBRARY.impl(name, kernel, key)
+        torch.library.register_fake(f"tercet::{name}", fake, lib=LIBRARY)
+        op: _Function = getattr(torch.ops.tercet, name).default
+        return op
+
+    return decorate
+
+
+def register_constant(name: str) -> None:
+    """Declares that no result of an op is differentiable."""
+
+    def without_grad(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    op = getattr(torch.ops.tercet, name).default
+    LIBRARY.impl(name, without_grad, "Autograd")
+
+
+def unit_stride(tensor: Tensor | None) -> Tensor | None:
+    """The tensor, copied if its last dimension is strided."""
+    if tensor is None or tensor.dim() == 0 or tensor.stride(-1) == 1:
+        return tensor
+    return tensor.contiguous()
+
+
+def aligned(tensor: Tensor | None) -> Tensor | None:
+    """Like :func:`unit_stride`, and on a GPU also copied if that gives rows that TMA can load."""
+    if tensor is None or tensor.dim() == 0 or not tensor.is_cuda:
+        return unit_stride(tensor)
+    step = _ALIGNMENT_BYTES // tensor.element_size()
+    if tensor.shape[-1] % step:
+        return unit_stride(tensor)
+    if tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
+        if tensor.is_contiguous():
+            return tensor
+        *outer, last = tensor.stride()
+        if last == 1 and all(stride > 0 and stride % step == 0 for stride in outer):
+            return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def empty_like(tensor: Tensor | None, absent: Tensor) -> Tensor:
+    """A contiguous buffer for a gradient. Ops cannot return None, so an absent one is empty."""
+    return absent.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
+
+
+def check_tensor(operator: str, name: str, value: object, ranks: tuple[int, ...]) -> None:
+    """Checks what Python needs to shape the outputs; the C++ API checks the rest."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{operator}: {name} must be a tensor, got {type(value).__name__}")
+    if value.dim() not in ranks:
+        raise ValueError(
+            f"{operator}: {name} must have {ranks[0]} dimensions (packed) or {ranks[1]} (batched), "
+            f"got {list(value.shape)}"
+        )
+
+
+@overload
+def autocast(tensor: Tensor) -> Tensor: ...
+@overload
+def autocast(tensor: None) -> None: ...
+def autocast(tensor: Tensor | None) -> Tensor | None:
+    """Casts an operand of a matrix product as autocast would. Statistics and weights stay fp32."""
+    if tensor is None or not torch._C._is_any_autocast_enabled():
+        return tensor
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and device != "meta" and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """16-bit floats as fp32. Other types pass, for the C++ API to accept or name."""
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor

@@ -1,0 +1,130 @@
+"""The lightning indexer's scores and their exact top-k."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Size, Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from tercet._backends import launch
+from tercet.ops._common import (
+    aligned,
+    autocast,
+    check_tensor,
+    register,
+    register_constant,
+    unit_stride,
+    widened,
+)
+from tercet.ops.key_ranges import KeyRanges, bounds_of
+
+Order = Literal["index", "score"]
+
+
+@overload
+def index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    ranges: KeyRanges | None = None,
+    *,
+    order: Order = "index",
+    return_scores: Literal[False] = False,
+    backend: str | None = None,
+) -> Tensor: ...
+@overload
+def index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    ranges: KeyRanges | None = None,
+    *,
+    order: Order = "index",
+    return_scores: Literal[True],
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+def index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    topk: int,
+    ranges: KeyRanges | None = None,
+    *,
+    order: Order = "index",
+    return_scores: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Picks each query's ``topk`` best visible keys by ``I[j] = sum_g w[g] relu(q[g] . k[j])``.
+
+    The choice is exact for the fp32 scores. Ties go to the lower index, the two zeros tie, and NaN
+    ranks above +inf. No result is differentiable: :func:`indexer_loss` trains the indexer.
+
+    Args:
+        q: ``[T, G, D]``, bf16, fp16 or fp32. Batched input puts ``B`` before every shape.
+        k: ``[N, D]``, in the type of ``q``.
+        weights: ``[T, G]``, any sign, with any scale folded in.
+        ranges: The visible keys. None shows every key to every query.
+        order: ``"index"`` lists the picks by rising index, which suits attention's gather;
+            ``"score"`` lists the best first.
+        return_scores: Whether to return the picks' fp32 scores too.
+        backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``.
+
+    Returns:
+        int32 ``[T, topk]`` rows of ``k``. A query that sees fewer keys ends in -1, with score -inf.
+    """
+    check_tensor("index_topk", "q", q, (3, 4))
+    check_tensor("index_topk", "k", k, (2, 3))
+    check_tensor("index_topk", "weights", weights, (2, 3))
+    if not 0 <= topk <= 2**30:
+        raise ValueError(f"index_topk: topk must be from 0 to {2**30}, got {topk}")
+    if order not in ("index", "score"):
+        raise ValueError(f"index_topk: order must be 'index' or 'score', got {order!r}")
+    inputs = autocast(q), autocast(k), widened(weights), *bounds_of("index_topk", ranges)
+    indices, scores = _index_topk(*inputs, topk, order == "score", return_scores, backend)
+    return (indices, scores) if return_scores else indices
+
+
+def _allocate(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    topk: int,
+    by_score: bool,
+    return_scores: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    shape = (*q.shape[:-2], topk)
+    indices = q.new_empty(shape, dtype=torch.int32)
+    return indices, q.new_empty(shape if return_scores else (0,), dtype=torch.float32)
+
+
+@register("index_topk", fake=_allocate)
+def _index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    topk: int,
+    by_score: bool,
+    return_scores: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    indices, scores = _allocate(q, k, weights, start, end, topk, by_score, return_scores, backend)
+    inputs = aligned(q), aligned(k), *map(unit_stride, (weights, start, end))
+    outputs = indices, scores if return_scores else None
+    launch("index_topk", backend, q.device, *inputs, by_score, *outputs)
+    return indices, scores
+
+
+register_constant("index_topk")
+
+
+@register_flop_formula(torch.ops.tercet.index_topk)
+def _flops(q: Size, k: Size, *_: object, **__: object) -> int:
+    """Counts every key as visible: the mask lives on the device."""
+    return 2 * q.numel() * k[-2]

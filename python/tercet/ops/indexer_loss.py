@@ -1,0 +1,189 @@
+"""The KL loss that trains the indexer to imitate attention."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Size, Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from tercet._backends import launch
+from tercet.ops._common import (
+    LIBRARY,
+    aligned,
+    autocast,
+    check_tensor,
+    register,
+    unit_stride,
+    widened,
+)
+from tercet.ops.attention_target import Teacher, attention_target
+from tercet.ops.key_ranges import KeyRanges, bounds_of
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def indexer_loss(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    target: Teacher | Tensor,
+    indices: Tensor,
+    ranges: KeyRanges | None = None,
+    *,
+    normalize: bool = False,
+    reduction: Reduction = "mean",
+    divisor: float | Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """KL(attention || indexer) over each query's live slots ``J``::
+
+        y    = softmax over J of the indexer's scores,    Z = sum_J p[j]
+        loss = sum_J p[j] * (log(p[j] / Z) - log y[j])
+
+    Nothing is clipped. Gradients reach ``q``, ``k`` and ``weights``; the target is a constant.
+
+    Args:
+        q, k, weights: The indexer's, as in :func:`index_topk`.
+        target: ``p``, shaped like ``indices`` and ignored in dead slots, or the :class:`Teacher`
+            from which :func:`attention_target` computes it.
+        indices, ranges, backend: As in :func:`sparse_attention`.
+        normalize: Whether to divide ``p`` by ``Z`` first. Otherwise a row counts by its mass.
+        reduction: ``"none"`` returns each query's loss and ``"sum"`` their sum. ``"mean"`` divides
+            the sum by ``divisor``.
+        divisor: By default the number of queries whose range is not empty. Pass the count of the
+            whole batch when it is split over micro-batches or ranks.
+
+    Returns:
+        An fp32 scalar, or ``[T]`` without reduction.
+    """
+    check_tensor("indexer_loss", "q", q, (3, 4))
+    check_tensor("indexer_loss", "k", k, (2, 3))
+    check_tensor("indexer_loss", "weights", weights, (2, 3))
+    check_tensor("indexer_loss", "indices", indices, (2, 3))
+    check_reduction(reduction, divisor)
+    bounds = bounds_of("indexer_loss", ranges)
+    if isinstance(target, Teacher):
+        target = attention_target(target, indices, ranges, backend=backend)
+    check_tensor("indexer_loss", "target", target, (2, 3))
+    inputs = autocast(q), autocast(k), widened(weights), *bounds, indices
+    losses, _ = _forward(*inputs, widened(target.detach()), normalize, backend)
+    return reduce_losses(losses, ranges, reduction, divisor)
+
+
+def check_reduction(reduction: Reduction, divisor: float | Tensor | None) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(
+            f"indexer_loss: reduction must be 'mean', 'sum' or 'none', got {reduction!r}"
+        )
+    if divisor is None:
+        return
+    if reduction != "mean":
+        raise ValueError(f"indexer_loss: a divisor needs reduction 'mean', got {reduction!r}")
+    if isinstance(divisor, Tensor):
+        if divisor.numel() != 1:
+            raise ValueError(f"indexer_loss: divisor must be a scalar, got {list(divisor.shape)}")
+    elif not divisor > 0:
+        raise ValueError(f"indexer_loss: divisor must be positive, got {divisor}")
+
+
+def reduce_losses(
+    losses: Tensor, ranges: KeyRanges | None, reduction: Reduction, divisor: float | Tensor | None
+) -> Tensor:
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if isinstance(divisor, Tensor):
+        divisor = divisor.reshape(())
+    elif divisor is None and ranges is None:
+        divisor = max(losses.numel(), 1)
+    elif divisor is None and ranges is not None:
+        divisor = (ranges.end > ranges.start).expand(losses.shape).sum().clamp(min=1)
+    return losses.sum() / divisor
+
+
+def _allocate(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    indices: Tensor,
+    *_: object,
+) -> tuple[Tensor, Tensor]:
+    losses = q.new_empty(q.shape[:-2], dtype=torch.float32)
+    return losses, losses.new_empty(indices.shape)
+
+
+@register("indexer_loss", fake=_allocate)
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    indices: Tensor,
+    target: Tensor,
+    normalize: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns each query's loss, and its gradient with respect to the listed scores."""
+    outputs = _allocate(q, k, weights, start, end, indices)
+    inputs = aligned(q), aligned(k), *map(unit_stride, (weights, start, end, indices, target))
+    launch("indexer_loss", backend, q.device, *inputs, normalize, *outputs)
+    return outputs
+
+
+def _allocate_gradients(
+    q: Tensor, k: Tensor, weights: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), weights.new_empty(weights.shape)
+
+
+@register("indexer_loss_backward", fake=_allocate_gradients)
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    start: Tensor | None,
+    end: Tensor | None,
+    indices: Tensor,
+    d_scores: Tensor,
+    d_losses: Tensor,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = _allocate_gradients(q, k, weights)
+    others = map(unit_stride, (weights, start, end, indices, d_scores, d_losses))
+    launch("indexer_loss_backward", backend, q.device, aligned(q), aligned(k), *others, *gradients)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, _target, _normalize, ctx.backend = inputs
+    _, d_scores = output
+    ctx.save_for_backward(*tensors, d_scores)
+    ctx.mark_non_differentiable(d_scores)
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, d_losses: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if d_losses is None:
+        return (None,) * 9
+    q, k, weights, start, end, indices, d_scores = ctx.saved_tensors
+    gradients = _backward(q, k, weights, start, end, indices, d_scores, d_losses, ctx.backend)
+    return *gradients, *(None,) * 6
+
+
+torch.library.register_autograd("tercet::indexer_loss", _gradient, setup_context=_save, lib=LIBRARY)
+
+
+@register_flop_formula(torch.ops.tercet.indexer_loss)
+def _forward_flops(q: Size, *shapes: Any, **_: object) -> int:
+    indices: Size = shapes[4]
+    return 2 * q.numel() * indices[-1]
+
+
+@register_flop_formula(torch.ops.tercet.indexer_loss_backward)
+def _backward_flops(q: Size, *shapes: Any, **_: object) -> int:
+    indices: Size = shapes[4]
+    return 6 * q.numel() * indices[-1]

@@ -1,0 +1,102 @@
+// Turns a caller's views into kernel parameters, or into an error that says what was wrong.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/selection.h"
+#include "tercet/runtime.h"
+#include "tercet/sparse_attention.h"
+
+namespace tercet {
+
+class Checker {
+ public:
+  using Shape = std::initializer_list<int64_t>;
+
+  // For operators without queries.
+  Checker(const char* op, Device device, const Options& options);
+
+  // Takes the device, the floating type and the layout from q, [T, H, D] or [B, T, H, D].
+  Checker(const char* op, const TensorView& q, const Options& options);
+
+  [[nodiscard]] const char* op() const { return op_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] Tokens queries() const { return queries_; }
+
+  // Throws "<op>: <name> must <need>, got <actual>".
+  [[noreturn]] void fail(std::string_view name, std::string_view need,
+                         std::string_view actual) const;
+
+  [[nodiscard]] int in_range(std::string_view name, int64_t value, int64_t low, int64_t high) const;
+  [[nodiscard]] float finite(std::string_view name, double value) const;
+
+  // A size that `view` defines, counted from its last dimension: 1 is the last.
+  [[nodiscard]] int extent(std::string_view name, const TensorView& view, int from_end,
+                           int64_t least = 0) const;
+
+  // A tensor of exactly this type and shape.
+  void tensor(std::string_view name, const TensorView& view, DType dtype, Shape shape) const;
+
+  // The same, with B before the shape if the call is batched.
+  [[nodiscard]] Rows rows(std::string_view name, const TensorView& view, DType dtype,
+                          Shape shape) const;
+  [[nodiscard]] Rows optional_rows(std::string_view name, const TensorView& view, DType dtype,
+                                   Shape shape) const;
+
+  // Queries ([T, H]) or keys ([N]) whose RoPE channels follow the latent ones or stand apart.
+  struct SplitLayout {
+    Widths widths;
+    bool separate_rope;
+  };
+  [[nodiscard]] SplitLayout split_layout(const TensorView& q, const TensorView& q_rope,
+                                         int value_dim) const;
+  [[nodiscard]] SplitRows split_rows(std::string_view name, const TensorView& view,
+                                     std::string_view rope_name, const TensorView& rope,
+                                     SplitLayout layout, Shape tokens) const;
+
+  [[nodiscard]] Selection selection(const std::string& prefix, const KeyRanges& ranges,
+                                    const TensorView& indices, int keys);
+  [[nodiscard]] KeySetParams key_set(const std::string& prefix, const KeySet& keys,
+                                     SplitLayout layout);
+
+  // Asks check_values() to see that these rise from 0 or more to at most `limit`.
+  void offsets(const char* name, const TensorView& view, int64_t limit);
+
+  // Reads the masks, lists and offsets that were passed above. On a GPU this synchronises.
+  void check_values() const;
+
+ private:
+  struct NamedSelection {
+    std::string prefix;
+    Selection selection;
+  };
+  struct NamedOffsets {
+    const char* name;
+    TensorView view;
+    int64_t limit;
+  };
+
+  void expect(std::string_view name, const TensorView& view, DType dtype,
+              const TensorView& wanted) const;
+  [[nodiscard]] Rows rows(std::string_view name, const TensorView& view, DType dtype, Shape tokens,
+                          Shape rest) const;
+  [[nodiscard]] Rows bound(const std::string& name, const TensorView& view) const;
+  void check_values(const NamedSelection& named) const;
+  void check_values(const NamedOffsets& named) const;
+
+  const char* op_;
+  Device device_;
+  Options options_;
+  DType dtype_ = DType::kFloat32;
+  bool batched_ = false;
+  Tokens queries_;
+  std::vector<NamedSelection> selections_;
+  std::vector<NamedOffsets> offsets_;
+};
+
+}  // namespace tercet

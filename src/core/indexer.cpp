@@ -1,0 +1,26 @@
+#include "core/indexer.h"
+
+#include "core/checker.h"
+#include "tercet/index_topk.h"
+
+namespace tercet {
+
+IndexerParams check_indexer(Checker& check, const IndexerInputs& inputs,
+                            const TensorView& indices) {
+  const int length = check.queries().length;
+  const int heads = check.extent("q", inputs.q, 2);
+  const int width = check.extent("q", inputs.q, 1);
+  const int keys = check.extent("k", inputs.k, 2);
+  return {
+      .dtype = check.dtype(),
+      .queries = check.queries(),
+      .heads = heads,
+      .width = width,
+      .q = check.rows("q", inputs.q, check.dtype(), {length, heads, width}),
+      .k = check.rows("k", inputs.k, check.dtype(), {keys, width}),
+      .weights = check.rows("weights", inputs.weights, DType::kFloat32, {length, heads}),
+      .selection = check.selection("", inputs.ranges, indices, keys),
+  };
+}
+
+}  // namespace tercet
