@@ -64,7 +64,7 @@ void Checker::check_values(const NamedSelection& named) const {
     const int end = selection.end ? *ends[query] : keys;
     if (start < 0 || start > end || end > keys) {
       fail(named.prefix + "ranges", "satisfy 0 <= start <= end <= " + std::to_string(keys),
-           "[" + std::to_string(start) + ", " + std::to_string(end) + ")" +
+           std::string("[") + std::to_string(start) + ", " + std::to_string(end) + ")" +
                at_query(query, queries_));
     }
     if (!selection.indices || start == end) continue;  // padding may hold anything
