@@ -1,0 +1,97 @@
+// Each conversion is written for a block of eight, which compiles to a few vector instructions.
+#include "cpu/convert.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+namespace tercet::cpu {
+namespace {
+
+constexpr int kBlock = 8;
+
+struct BFloat16 {
+  uint16_t bits;
+
+  explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    bits = (std::isnan(value) ? wide | 0x400000U : wide + 0x7fffU + (wide >> 16 & 1)) >> 16;
+  }
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+template <class From, class To>
+void convert_block(const From* __restrict from, To* __restrict to) {
+#pragma omp simd
+  for (int i = 0; i < kBlock; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+#ifdef __F16C__
+// Compilers find none of these for themselves.
+void convert_block(const BFloat16* from, float* to) {
+  const __m256i bits =
+      _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  _mm256_storeu_ps(to, _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)));
+}
+
+void convert_block(const Eigen::half* from, float* to) {
+  _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+void convert_block(const float* from, Eigen::half* to) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
+template <class From, class To>
+void convert(const From* from, To* to, int count) {
+  int i = 0;
+  for (; i + kBlock <= count; i += kBlock) convert_block(from + i, to + i);
+  for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// Calls `function` with a null pointer to the element type.
+template <class Function>
+void with_type(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(static_cast<BFloat16*>(nullptr));
+  if (dtype == DType::kFloat16) return function(static_cast<Eigen::half*>(nullptr));
+  return function(static_cast<float*>(nullptr));
+}
+
+template <class T>
+void load_row(const Operand& from, Token token, int head, float* to) {
+  const auto [latent, rope] = from.widths;
+  if (latent) convert(from.rows.latent.at<const T>(token, head), to, latent);
+  if (rope) convert(from.rows.rope.at<const T>(token, head), to + latent, rope);
+}
+
+}  // namespace
+
+void Operand::load(Token token, Panel to) const {
+  with_type(dtype, [&]<class T>(T*) {
+    for (int head = 0; head < to.rows; ++head) load_row<T>(*this, token, head, to[head]);
+  });
+}
+
+void Operand::gather(int batch, std::span<const int> keys, Panel to) const {
+  with_type(dtype, [&]<class T>(T*) {
+    for (int i = 0; const int key : keys) load_row<T>(*this, {batch, key}, 0, to[i++]);
+  });
+}
+
+void Operand::store(Token token, Panel from) const {
+  const int latent = widths.latent, rope = widths.rope;
+  with_type(dtype, [&]<class T>(T*) {
+    for (int head = 0; head < from.rows; ++head) {
+      if (latent) convert(from[head], rows.latent.at<T>(token, head), latent);
+      if (rope) convert(from[head] + latent, rows.rope.at<T>(token, head), rope);
+    }
+  });
+}
+
+}  // namespace tercet::cpu

@@ -1,0 +1,81 @@
+#include "cpu/key_gradient.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <thread>
+
+#include "cpu/products.h"
+
+namespace tercet::cpu {
+namespace {
+
+// What the copies beyond the first may take: 512 MiB.
+constexpr int64_t kSpareFloats = int64_t{1} << 27;
+
+// With this many batch rows for each thread, whole rows balance well enough.
+constexpr int kRowsPerThread = 4;
+
+constexpr auto kSlots = [] {
+  std::array<int, kChunkKeys> slots{};
+  std::iota(slots.begin(), slots.end(), 0);
+  return slots;
+}();
+
+}  // namespace
+
+Partition::Partition(const Launch& launch, Tokens queries, int64_t key_floats)
+    : batch(queries.batch) {
+  const int threads = std::max(launch.threads(), 1);
+  parts = batch / kRowsPerThread >= threads ? 1 : threads / std::gcd(threads, batch);
+  parts = std::clamp(queries.length, 1, parts);
+  const int64_t affordable = 1 + kSpareFloats / std::max<int64_t>(batch * key_floats, 1);
+  copies = static_cast<int>(std::min<int64_t>(parts, affordable));
+  if (launch.deterministic()) parts = copies;
+}
+
+KeyGradient::KeyGradient(Launch& launch, const Partition& partition, int keys, const Operand& d_k)
+    : partition_(partition),
+      keys_(keys),
+      d_k_(d_k),
+      stride_(round_up(d_k.widths.total(), kLineFloats)) {
+  const int64_t copies = int64_t{partition.batch} * partition.copies;
+  sums_ = launch.take<float>(copies * keys * stride_);
+  locks_ = launch.take<int>(copies);
+  if (launch.planning()) return;
+  std::fill_n(locks_, copies, 0);
+#pragma omp parallel for num_threads(launch.threads()) if (keys > 0)
+  for (int64_t row = 0; row < copies * keys; ++row) std::fill_n(copy(0)[row], stride_, 0.0F);
+}
+
+Panel KeyGradient::copy(int64_t index) const {
+  return {sums_ + index * keys_ * stride_, keys_, d_k_.widths.total(), stride_};
+}
+
+void KeyGradient::add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel spare) const {
+  const int64_t index = int64_t{part.batch} * partition_.copies + part.first % partition_.copies;
+  const Panel sums = copy(index);
+  if (partition_.parts == partition_.copies) return scatter_product(a, b, sums, chunk.keys.data());
+
+  // The product stays outside the lock.
+  spare.clear();
+  scatter_product(a, b, spare, kSlots.data());
+  const std::atomic_ref<int> lock(locks_[index]);
+  while (lock.exchange(1, std::memory_order_acquire)) std::this_thread::yield();
+  for (int i = 0; i < chunk.size(); ++i) sums.row(chunk.keys[i]) += spare.row(i);
+  lock.store(0, std::memory_order_release);
+}
+
+void KeyGradient::store(const Launch& launch) const {
+  const Tokens keys{partition_.batch, keys_};
+#pragma omp parallel for num_threads(launch.threads()) if (keys_ > 0)
+  for (int index = 0; index < keys.count(); ++index) {
+    const Token key = keys[index];
+    const int64_t first = int64_t{key.batch} * partition_.copies;
+    const Panel total = copy(first).slice(key.row, 1);
+    for (int i = 1; i < partition_.copies; ++i) total.row(0) += copy(first + i).row(key.row);
+    d_k_.store(key, total);
+  }
+}
+
+}  // namespace tercet::cpu

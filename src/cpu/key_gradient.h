@@ -1,0 +1,55 @@
+// Many queries add to each key's gradient. The queries of a batch row are dealt in turn to a few
+// parts, and each part is one task, which adds into an fp32 copy of that row's gradient. The copies
+// are then summed in order and rounded once, so the bits do not depend on which thread ran what.
+//
+// Copies are limited by memory. Past the limit, parts share a copy under a lock, or, if the call is
+// deterministic, there are only as many parts as copies.
+#pragma once
+
+#include "cpu/key_chunks.h"
+
+namespace tercet::cpu {
+
+// The queries of one task: `first`, `first + step` and so on.
+struct Part {
+  int batch;
+  int first;
+  int step;
+};
+
+struct Partition {
+  // `key_floats` is the size of the key gradients of one batch row.
+  Partition(const Launch& launch, Tokens queries, int64_t key_floats);
+
+  [[nodiscard]] int64_t tasks() const { return int64_t{batch} * parts; }
+  Part operator[](int64_t task) const {
+    return {static_cast<int>(task / parts), static_cast<int>(task % parts), parts};
+  }
+
+  int batch;
+  int parts;  // of each batch row
+  int copies;
+};
+
+class KeyGradient {
+ public:
+  // Takes the copies and, unless planning, zeroes them.
+  KeyGradient(Launch& launch, const Partition& partition, int keys, const Operand& d_k);
+
+  // d_k[chunk.keys] += a^T b. `spare` has room for a chunk of keys.
+  void add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel spare) const;
+
+  void store(const Launch& launch) const;
+
+ private:
+  [[nodiscard]] Panel copy(int64_t index) const;
+
+  Partition partition_;
+  int keys_;
+  Operand d_k_;
+  int64_t stride_;
+  float* sums_;
+  int* locks_;
+};
+
+}  // namespace tercet::cpu

@@ -1,0 +1,42 @@
+// All arithmetic runs on panels: small fp32 matrices in scratch memory. A panel is padded to whole
+// register tiles, so the products need no edge cases, and it starts as zeros.
+#pragma once
+
+#include <Eigen/Core>
+
+#include "core/launch.h"
+
+namespace tercet::cpu {
+
+inline constexpr int kTileRows = 4;
+inline constexpr int kLineFloats = 16;  // a cache line, and the widest vector
+
+using Vector = Eigen::Map<Eigen::ArrayXf, Eigen::Aligned64>;
+
+inline Vector take_vector(Launch& scratch, int size) { return {scratch.take<float>(size), size}; }
+
+struct Panel {
+  float* data = nullptr;
+  int rows = 0;
+  int columns = 0;
+  int64_t stride = 0;
+
+  // Rows lie an odd number of lines apart, which spreads a column over every set of the cache.
+  static Panel take(Launch& scratch, int rows, int columns) {
+    const int64_t stride = int64_t{ceil_div(columns, kLineFloats) | 1} * kLineFloats;
+    return {scratch.take<float>(round_up(rows, kTileRows) * stride), rows, columns, stride};
+  }
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  [[nodiscard]] Vector row(int index) const { return {(*this)[index], columns}; }
+
+  [[nodiscard]] Panel slice(int first, int count) const {
+    return {(*this)[first], count, columns, stride};
+  }
+  [[nodiscard]] Panel top(int count) const { return slice(0, count); }
+  [[nodiscard]] Panel left(int count) const { return {data, rows, count, stride}; }
+
+  void clear() const { std::fill_n(data, rows * stride, 0.0F); }
+};
+
+}  // namespace tercet::cpu

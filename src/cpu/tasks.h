@@ -1,0 +1,67 @@
+// Runs independent tasks on OpenMP threads, each with scratch of its own.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstring>
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+#include "core/launch.h"
+
+namespace tercet::cpu {
+
+// Calls `body(worker, task)` for every task, in any order. Each thread has one
+// `Worker(params, scratch)`, whose constructor only takes buffers; they start as zeros.
+// While planning, this only takes the scratch.
+template <class Worker, class Params, class Body>
+void for_each_task(const Params& p, Launch& launch, int64_t tasks, Body body) {
+  if (tasks == 0) return;
+  const int threads = static_cast<int>(std::clamp<int64_t>(launch.threads(), 1, tasks));
+  Launch probe({}, 0);
+  [[maybe_unused]] const Worker sizing(p, probe);
+  const size_t bytes = probe.workspace_bytes();
+  auto* memory = launch.take<std::byte>(static_cast<int64_t>(threads * bytes));
+  if (launch.planning()) return;
+
+  // Neighbours share keys and cache lines, so a thread takes several tasks at a time.
+  const int64_t grain = std::clamp<int64_t>(tasks / (int64_t{16} * threads), 1, 16);
+#pragma omp parallel num_threads(threads)
+  {
+    std::byte* own = memory + omp_get_thread_num() * bytes;
+    std::fill_n(own, bytes, std::byte{});
+    Launch scratch({}, 0);
+    scratch.begin({own, bytes});
+    Worker worker(p, scratch);
+#pragma omp for schedule(dynamic, grain) nowait
+    for (int64_t task = 0; task < tasks; ++task) body(worker, task);
+  }
+}
+
+// Calls `worker.run(query)` for every query.
+template <class Worker, class Params>
+void for_each_query(const Params& p, Launch& launch) {
+  for_each_task<Worker>(p, launch, p.queries.count(), [&](Worker& worker, int64_t query) {
+    worker.run(p.queries[static_cast<int>(query)]);
+  });
+}
+
+// While it lives, this thread's results below 1.2e-38 become zero. A peaked softmax makes many such
+// subnormals, and x86 multiplies them about a hundred times slower.
+class FlushSubnormals {
+#ifdef __SSE__
+ public:
+  FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+  ~FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(previous_); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  FlushSubnormals& operator=(const FlushSubnormals&) = delete;
+
+ private:
+  unsigned previous_ = _MM_GET_FLUSH_ZERO_MODE();
+#endif
+};
+
+}  // namespace tercet::cpu
