@@ -1,0 +1,83 @@
+"""What the layers share: a backend, a versioned state dict and argument checks."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from tercet import reference
+from tercet.ops.key_ranges import KeyRanges
+
+_BACKENDS = (None, "sm90", "cuda", "cpu", "reference")
+
+
+class Layer(nn.Module):
+    """A module made of Tercet's operators."""
+
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    def __init__(self, backend: str | None) -> None:
+        super().__init__()
+        self._require(backend in _BACKENDS, "backend", f"one of {_BACKENDS}", repr(backend))
+        self.backend = backend
+
+    def _call(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs an operator on this layer's backend."""
+        if self.backend == "reference":
+            return getattr(reference, operator.__name__)(*args, **kwargs)
+        return operator(*args, **kwargs, backend=self.backend)
+
+    # The version is a tensor entry, because `state_dict._metadata` does not survive safetensors.
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.FORMAT_VERSION, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing to restore: the version is checked before any weight is loaded."""
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
+        # Weights converted from another library have no version.
+        version = int(state_dict.setdefault(prefix + "_extra_state", self.get_extra_state()))
+        need = f"at most {self.FORMAT_VERSION} in this release of Tercet"
+        self._require(version <= self.FORMAT_VERSION, "the state dict's format", need, version)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kw)
+
+    def _require(self, holds: bool, name: str, need: str, value: object) -> None:
+        if not holds:
+            raise ValueError(f"{type(self).__name__}: {name} must be {need}, got {value}")
+
+    def _check_sizes(self, rope_dim: int, rope_base: float, **sizes: int | None) -> None:
+        for name, size in sizes.items():
+            self._require(size is None or size >= 1, name, "at least 1", size)
+        even = rope_dim >= 0 and rope_dim % 2 == 0
+        self._require(even, "rope_dim", "even and at least 0", rope_dim)
+        self._require(rope_base > 0, "rope_base", "positive", rope_base)
+
+    def _check_input(
+        self, x: Tensor, dim: int, ranges: KeyRanges, positions: Tensor | None
+    ) -> None:
+        name = type(self).__name__
+        if x.dim() not in (2, 3) or x.shape[-1] != dim:
+            raise ValueError(f"{name}: x must be [T, {dim}] or [B, T, {dim}], got {list(x.shape)}")
+        if not isinstance(ranges, KeyRanges):
+            raise TypeError(f"{name}: ranges must be a KeyRanges, got {type(ranges).__name__}")
+        for label, tensor in (("ranges", ranges.start), ("positions", positions)):
+            if tensor is None:
+                continue
+            shape = x.shape[:-1] if tensor.dim() > 1 else x.shape[-2:-1]
+            if tensor.shape != shape or tensor.device != x.device:
+                raise ValueError(
+                    f"{name}: {label} must be {list(shape)} on {x.device}, as x is, "
+                    f"got {list(tensor.shape)} on {tensor.device}"
+                )
+
+
+def normalize(norm: nn.RMSNorm | nn.LayerNorm, x: Tensor) -> Tensor:
+    """``norm(x)`` in the type of ``x``, which under autocast is not that of the weight."""
+    result: Tensor = norm(x.to(norm.weight.dtype))
+    return result.to(x.dtype)
+
+
+def without_padding(x: Tensor, ranges: KeyRanges) -> Tensor:
+    """Zeroes the tokens whose range is empty, so that what they hold reaches no gradient."""
+    return x.where((ranges.end > ranges.start)[..., None], 0)

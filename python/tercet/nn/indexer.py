@@ -1,0 +1,117 @@
+"""The lightning indexer as a layer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tercet.nn._layer import Layer, normalize, without_padding
+from tercet.nn.rope import document_positions, rotate, rotation
+from tercet.ops._common import widened
+from tercet.ops.attention_target import Teacher
+from tercet.ops.index_topk import index_topk
+from tercet.ops.indexer_loss import indexer_loss
+from tercet.ops.key_ranges import KeyRanges
+
+
+class IndexerOutput(NamedTuple):
+    """The picks, and the arguments of :func:`tercet.index_topk` that score them."""
+
+    indices: Tensor
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+
+
+class LightningIndexer(Layer):
+    """DeepSeek-V3.2's indexer, which picks the ``topk`` keys that each token attends to::
+
+        q[g] = rope(W_q[g] query),    k = rope(layer_norm(W_k x)),    w = W_w x / sqrt(G D)
+        I[j] = sum_g w[g] relu(q[g] . k[j])
+
+    The inputs are detached: :meth:`loss` trains this layer and nothing before it.
+
+    Args:
+        dim: The width of ``x``.
+        num_heads, head_dim: ``G`` and ``D``.
+        query_dim: The width of ``query``, by default ``dim``.
+        rope_dim: The leading channels of ``q`` and ``k`` that RoPE turns, pairing their two halves.
+        backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``, or ``"reference"`` for plain PyTorch.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        topk: int,
+        *,
+        head_dim: int = 128,
+        query_dim: int | None = None,
+        rope_dim: int = 64,
+        rope_base: float = 10000.0,
+        norm_eps: float = 1e-6,
+        backend: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(backend)
+        sizes = {"dim": dim, "num_heads": num_heads, "topk": topk, "head_dim": head_dim}
+        self._check_sizes(rope_dim, rope_base, **sizes, query_dim=query_dim)
+        self._require(rope_dim <= head_dim, "rope_dim", f"at most head_dim, {head_dim}", rope_dim)
+        self.dim, self.num_heads, self.topk, self.head_dim = dim, num_heads, topk, head_dim
+        self.query_dim, self.rope_dim, self.rope_base = query_dim or dim, rope_dim, rope_base
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.q_proj = nn.Linear(self.query_dim, num_heads * head_dim, bias=False, **factory)
+        self.k_proj = nn.Linear(dim, head_dim, bias=False, **factory)
+        self.k_norm = nn.LayerNorm(head_dim, norm_eps, **factory)
+        self.weights_proj = nn.Linear(dim, num_heads, bias=False, **factory)
+
+    def forward(
+        self,
+        x: Tensor,
+        ranges: KeyRanges,
+        *,
+        query: Tensor | None = None,
+        positions: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> IndexerOutput:
+        """Picks keys for ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
+
+        Args:
+            query: What the queries are projected from, by default ``x``.
+            positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
+            indices: Picks to return instead of choosing, so that :meth:`loss` is taken over them.
+        """
+        self._check_input(x, self.dim, ranges, positions)
+        query = x if query is None else query
+        if query.shape != (shape := (*x.shape[:-1], self.query_dim)):
+            self._require(False, "query", str(list(shape)), list(query.shape))
+        x, query = without_padding(x.detach(), ranges), without_padding(query.detach(), ranges)
+        positions = document_positions(ranges) if positions is None else positions
+        turn = rotation(positions, self.rope_dim, self.rope_base)
+        q = self._rope(self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim)), turn)
+        k = self._rope(normalize(self.k_norm, self.k_proj(x)).unsqueeze(-2), turn).squeeze(-2)
+        weights = widened(self.weights_proj(x)) * (self.num_heads * self.head_dim) ** -0.5
+        if indices is None:
+            indices = self._call(index_topk, q, k, weights, self.topk, ranges)
+        return IndexerOutput(indices, q, k, weights)
+
+    def loss(
+        self,
+        picks: IndexerOutput,
+        target: Teacher | Tensor,
+        ranges: KeyRanges,
+        *,
+        divisor: float | Tensor | None = None,
+    ) -> Tensor:
+        """The mean KL(attention || indexer) over the picks, as in :func:`tercet.indexer_loss`."""
+        indices, *scoring = picks
+        kl: Tensor = self._call(indexer_loss, *scoring, target, indices, ranges, divisor=divisor)
+        return kl
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, topk={self.topk}, backend={self.backend!r}"
+
+    def _rope(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
+        leading, rest = x.split([self.rope_dim, self.head_dim - self.rope_dim], dim=-1)
+        return torch.cat([rotate(leading, turn, interleaved=False), rest], dim=-1)
