@@ -1,0 +1,75 @@
+"""The command line."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from tercet.cli.train.settings import SIZES, STEPS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "text",
+        nargs="*",
+        type=Path,
+        metavar="TEXT",
+        help="files or folders, in any encoding (default: Python's manual and standard library)",
+    )
+    add("--encoding", type=_encoding, help="of files that are not Unicode (default: guessed)")
+    add("--size", choices=list(SIZES), help="the model (default: small on a CPU, large on a GPU)")
+    steps = ", ".join(f"{size}: {count}" for size, count in STEPS.items())
+    add("--steps", type=_integer(1), metavar="N", help=f"the step to stop at ({steps})")
+    add("--context", type=_integer(2), metavar="N", help=f"bytes a window ({_defaults('context')})")
+    add("--batch", type=_integer(1), metavar="N", help=f"windows a step ({_defaults('batch')})")
+    add("--topk", type=_integer(1), metavar="N", help=f"keys a byte picks ({_defaults('topk')})")
+    add("--learning-rate", type=_rate, metavar="X", help=f"its peak ({_defaults('learning_rate')})")
+    add("--seed", type=_integer(0), metavar="N", help="of the weights and data order (default: 0)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add(
+        "--backend",
+        default="auto",
+        choices=["auto", "sm90", "cuda", "cpu", "reference"],
+        help="the kernels, or the operators' definitions in plain PyTorch (default: auto)",
+    )
+    add("--deterministic", action="store_true", help="repeat bit for bit on a GPU, as a CPU does")
+    add("--log", type=Path, metavar="FILE", help="append every step's metrics as JSON lines")
+    saving = parser.add_mutually_exclusive_group()
+    saving.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="save here, and resume if it exists (default: a file per run under checkpoints/)",
+    )
+    saving.add_argument("--no-checkpoint", action="store_true", help="neither resume nor save")
+
+
+def _defaults(setting: str) -> str:
+    return ", ".join(f"{size}: {getattr(settings, setting)}" for size, settings in SIZES.items())
+
+
+def _integer(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= (value := int(text)) < 2**31:
+            raise ArgumentTypeError(f"must be from {least} to {2**31 - 1}, got {value}")
+        return value
+
+    return integer
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"must be a positive number, got {text!r}")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise ArgumentTypeError(f"must name a text encoding such as cp1252, got {name!r}") from None
+    return name

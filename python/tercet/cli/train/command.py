@@ -1,0 +1,88 @@
+"""Turns the arguments into a run."""
+
+import os
+from argparse import Namespace
+from dataclasses import asdict, replace
+
+import torch
+
+from tercet._library import __version__
+from tercet.cli.errors import UserError
+from tercet.cli.train import checkpoint
+from tercet.cli.train.data import Windows
+from tercet.cli.train.device import choose_device, running_on
+from tercet.cli.train.loop import train
+from tercet.cli.train.report import Report
+from tercet.cli.train.settings import SIZES, STEPS, Settings
+from tercet.cli.train.text import python_text, read_text
+from tercet.cli.train.trainer import Trainer
+
+_OVERRIDES = ("context", "batch", "topk", "learning_rate", "seed")
+
+
+def run(args: Namespace) -> None:
+    """Trains as ``args`` say. Whatever can be refused is refused before the first step."""
+    device, description = choose_device(args.device, args.backend)
+    size = args.size or ("large" if device.type == "cuda" else "small")
+    given = {name: value for name in _OVERRIDES if (value := getattr(args, name)) is not None}
+    settings, steps = replace(SIZES[size], **given), args.steps or STEPS[size]
+    if args.backend == "sm90":
+        _check_sm90(device, size)
+    outputs = [path for path in (args.checkpoint, args.log) if path]
+    for output in outputs:
+        others = [path for path in (*args.text, *outputs) if path is not output]
+        if os.path.realpath(output) in map(os.path.realpath, others):
+            raise UserError(f"the text, --checkpoint and --log must differ, got {output} twice")
+
+    report = Report(args.log)
+    with running_on(device, args.deterministic):
+        windows = _windows(args, settings, device, report)
+        backend = None if args.backend == "auto" else args.backend
+        trainer = Trainer(settings, windows, device, backend)
+        report.fact("model", _describe(trainer))
+        report.fact("device", description)
+        path = None if args.no_checkpoint else args.checkpoint or checkpoint.default_path(trainer)
+        if path:
+            checkpoint.resume(path, trainer)
+            if trainer.step < steps:
+                checkpoint.check_writable(path)
+            state = f"resumed at step {trainer.step}" if trainer.step else "a new run"
+            report.fact("checkpoint", f"{path} ({state})")
+        about = {"tercet": __version__, "device": description, "settings": asdict(settings)}
+        report.log({"event": "start", "step": trainer.step, "steps": steps, **about})
+        if trainer.step < steps:
+            train(trainer, steps, path, report)
+            return
+        report.evaluation(trainer.step, trainer.evaluate(), None)
+        report.say("")
+        report.say(
+            f"This run has already finished {trainer.step} steps. To train on, pass "
+            f"--steps {2 * trainer.step}; to start again, delete {path}."
+        )
+
+
+def _check_sm90(device: torch.device, size: str) -> None:
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        name = torch.cuda.get_device_name(device)
+        raise UserError(f"--backend sm90 needs a Hopper card, got {name}")
+    if size != "large":
+        raise UserError(f"--backend sm90 needs the head widths of --size large, got {size}")
+
+
+def _windows(args: Namespace, settings: Settings, device: torch.device, report: Report) -> Windows:
+    ignore = [args.log] if args.log else []
+    corpus = read_text(args.text, args.encoding, ignore) if args.text else python_text()
+    for note in corpus.notes:
+        report.say(note, "yellow")
+    windows = Windows(corpus.text, settings, device)
+    held_out = len(windows.held_out) * settings.context
+    report.fact("text", f"{corpus.source}: {len(corpus.text):,} bytes, {held_out:,} held out")
+    return windows
+
+
+def _describe(trainer: Trainer) -> str:
+    s, parameters = trainer.settings, sum(p.numel() for p in trainer.model.parameters())
+    return (
+        f"{parameters / 1e6:.2f}M parameters, {s.layers} layers, {s.heads} heads at "
+        f"{s.kv_rank + s.rope_dim}/{s.kv_rank}, top {s.topk} of {s.context} keys, batch {s.batch}"
+    )

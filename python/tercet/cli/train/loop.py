@@ -1,0 +1,115 @@
+"""The training loop: when to report, evaluate, save and stop."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from tercet._backends import record_backends
+from tercet.cli.errors import UserError
+from tercet.cli.train import checkpoint
+from tercet.cli.train.report import Report
+from tercet.cli.train.trainer import STEP_METRICS, Trainer
+
+_STEPS_PER_SYNC = 10
+_STEPS_PER_EVALUATION = 100
+_SECONDS_PER_SAVE = 60
+
+
+def train(trainer: Trainer, steps: int, path: Path | None, report: Report) -> None:
+    """Trains until ``steps`` steps are done or a signal asks to stop, and saves to ``path``."""
+    start, first = trainer.step, trainer.evaluate()
+    with _stop_requests() as signals, report.progress(start, steps):
+        # The first step loads kernels and fills allocators, so it stays out of the mean speed.
+        with record_backends() as plans:
+            _advance(trainer, start + 1, signals, report)
+        report.backends(plans)
+        report.evaluation(start, first, None)
+        last, seconds, saved_at = first, 0.0, time.monotonic()
+        while not signals:
+            if trainer.step < steps:
+                until = min((trainer.step // _STEPS_PER_SYNC + 1) * _STEPS_PER_SYNC, steps)
+                seconds += _advance(trainer, until, signals, report)
+            if trainer.step == steps or trainer.step % _STEPS_PER_EVALUATION == 0:
+                last = trainer.evaluate()
+                speed = _tokens(trainer, trainer.step - start - 1) / seconds if seconds else None
+                report.evaluation(trainer.step, last, speed)
+            if trainer.step == steps:
+                break
+            if path and time.monotonic() - saved_at > _SECONDS_PER_SAVE:
+                checkpoint.save(path, trainer)
+                saved_at = time.monotonic()
+        if path:
+            checkpoint.save(path, trainer)
+    report.say("")
+    saved = f"Saved to {path}" if path else "Nothing is saved"
+    if trainer.step < steps:
+        hint = "; the same command continues" if path else ""
+        report.say(f"Stopped after step {trainer.step} of {steps}. {saved}{hint}.")
+    elif last is not first:
+        report.say(
+            f"Held-out loss {first['loss']:.3f} -> {last['loss']:.3f} nats per byte, "
+            f"indexer KL {first['kl']:.3f} -> {last['kl']:.3f}. {saved}."
+        )
+    if signals:
+        signal.raise_signal(signals[0])
+
+
+def _advance(trainer: Trainer, until: int, signals: list[int], report: Report) -> float:
+    """Trains up to step ``until``, waits for the device once, and returns the seconds taken."""
+    start, began = trainer.step, time.perf_counter()
+    pending = [trainer.train_step()]
+    while trainer.step < until and not signals:
+        pending.append(trainer.train_step())
+    rows = torch.stack(pending).tolist()
+    seconds = time.perf_counter() - began
+    metrics = {start + i: dict(zip(STEP_METRICS, r, strict=True)) for i, r in enumerate(rows, 1)}
+    report.log(*({"event": "step", "step": step, **values} for step, values in metrics.items()))
+    for step, values in metrics.items():
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise UserError(
+                    f"training diverged: {name} is {value} at step {step}, and these weights are "
+                    "not saved; try a lower --learning-rate"
+                )
+    newest = metrics[trainer.step]
+    speed = _tokens(trainer, len(rows)) / seconds
+    report.advance(trainer.step, newest["loss"], newest["kl"], speed)
+    return seconds
+
+
+def _tokens(trainer: Trainer, steps: int) -> int:
+    return steps * trainer.settings.batch * trainer.settings.context
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Defers the first Ctrl-C or SIGTERM into a list, so that no step is cut in half."""
+    signals: list[int] = []
+    requested_at = 0.0
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    watched = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    handlers = {number: signal.getsignal(number) for number in watched}
+    previous = {number: h for number, h in handlers.items() if h not in (None, signal.SIG_IGN)}
+
+    def defer(number: int, _frame: object) -> None:
+        # Launchers such as make pass a signal on, so a repeat this soon is the same request.
+        nonlocal requested_at
+        if not signals:
+            signals.append(number)
+            requested_at = time.monotonic()
+        elif time.monotonic() - requested_at > 1:
+            raise KeyboardInterrupt
+
+    for number in previous:
+        signal.signal(number, defer)
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
