@@ -1,0 +1,110 @@
+"""Checks and times one contender on one case."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.utils.deterministic
+from torch import Tensor
+
+from tercet import record_backends
+from tercet.cli.bench import meters
+from tercet.cli.bench.cases import Case
+from tercet.cli.bench.contenders import Contender
+from tercet.cli.bench.problem import Check, Passes, Problem
+from tercet.cli.bench.results import Measurement
+
+_ROUNDING_LIMIT = 5e-2
+
+_problems: dict[object, Problem] = {}  # the latest, which a case's contenders share
+
+
+def measure(case: Case, contender: Contender) -> Measurement:
+    device = torch.device(case.device)
+    problem = _problem(case)
+    try:
+        forward = contender.prepare(problem)
+    except ImportError as error:
+        reason = "not installed" if isinstance(error, ModuleNotFoundError) else "not usable"
+        return Measurement(contender.name, contender.form, "missing", f"{reason}: {error}")
+
+    with torch.set_grad_enabled(case.passes != "forward"):
+        with record_backends() as plans:
+            checks = _check(problem, forward, contender)
+        with _determinism(contender):
+            call = _timed_call(problem, forward, case.passes)
+            peak_bytes = meters.peak_bytes(call, device)
+            seconds = meters.median_seconds(call, device, host=case.host_time)
+            repeats = not contender.deterministic or all(map(torch.equal, call(), call()))
+
+    faults = [
+        f"{name} is off by {error:.1e}, over the limit of {limit:.1e}"
+        for name, (error, limit) in checks.items()
+        if not error <= limit
+    ]
+    if not repeats:
+        faults.append("two runs gave different bits")
+    return Measurement(
+        contender.name,
+        contender.form,
+        "failed" if faults else "ok",
+        "; ".join(faults),
+        backend="+".join(dict.fromkeys(plan.backend for plan in plans)),
+        errors={
+            name: error if math.isfinite(error) else None for name, (error, _) in checks.items()
+        },
+        seconds=seconds,
+        peak_bytes=peak_bytes,
+        flops=None if case.host_time else problem.flops(case.passes),
+        traffic_bytes=None if case.host_time else problem.traffic_bytes(case.passes),
+    )
+
+
+def _problem(case: Case) -> Problem:
+    key = case.shape, case.device
+    if key not in _problems:
+        _problems.clear()
+        torch.manual_seed(0)
+        _problems[key] = case.shape.build(torch.device(case.device))
+    return _problems[key]
+
+
+def _check(
+    problem: Problem, forward: Callable[[], Tensor], contender: Contender
+) -> dict[str, Check]:
+    with _determinism(contender):
+        out = forward()
+        checks = {"out": problem.check_output(out)}
+        if torch.is_grad_enabled():
+            checks |= problem.check_gradients(out)
+    if contender.rounds and not problem.is_fp32:
+        return {name: Check(error, _ROUNDING_LIMIT) for name, (error, _) in checks.items()}
+    return checks
+
+
+def _timed_call(
+    problem: Problem, forward: Callable[[], Tensor], passes: Passes
+) -> Callable[[], tuple[Tensor, ...]]:
+    if passes == "forward":
+        return lambda: (forward(),)
+    out = forward()
+    upstream = torch.randn(out.shape, dtype=out.dtype, device=out.device)
+    if passes == "backward":
+        return lambda: torch.autograd.grad(out, problem.leaves, upstream, retain_graph=True)
+    return lambda: torch.autograd.grad(forward(), problem.leaves, upstream)
+
+
+@contextmanager
+def _determinism(contender: Contender) -> Iterator[None]:
+    """PyTorch's deterministic mode, without the NaN fill that it gives every new tensor."""
+    if not contender.deterministic:
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.utils.deterministic.fill_uninitialized_memory = True
+        torch.use_deterministic_algorithms(False)

@@ -1,0 +1,127 @@
+"""Shows results as plain text, a row at a time, or as Markdown."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from tercet.cli.bench.contenders import PLAIN
+from tercet.cli.bench.results import Ceilings, Measurement, Result, Run
+
+_LINE_WIDTH = 100
+_COLUMNS = {
+    "case": "<27",
+    "backend": "<7",
+    "time": ">8",
+    "TFLOPS": ">6",
+    "GB/s": ">6",
+    "ceiling": ">7",
+    "memory": ">8",
+    "error": ">5",
+    "speed-up": "",
+}
+
+
+def versions_line(run: Run) -> str:
+    return ", ".join(f"{name} {version}" for name, version in run.versions.items())
+
+
+def ceilings_line(ceilings: Ceilings) -> str:
+    return (
+        f"{ceilings.device}: matmul {_figure(ceilings.flops_per_second / 1e12)} TFLOPS, "
+        f"copy {_figure(ceilings.bytes_per_second / 1e9)} GB/s"
+    )
+
+
+def heading(title: str) -> str:
+    return f"\n{title}\n{_aligned(_COLUMNS)}"
+
+
+def row(result: Result, ceilings: Ceilings | None) -> str:
+    """A case's line, and below it the reason for each failure."""
+    reasons = (
+        textwrap.fill(reason, _LINE_WIDTH, initial_indent="    ", subsequent_indent="      ")
+        for reason in _reasons(result, "failed")
+    )
+    return "\n".join([_aligned(_cells(result, ceilings)), *reasons])
+
+
+def missing_peers(run: Run) -> list[str]:
+    reasons = (reason for result in run.results for reason in _reasons(result, "missing"))
+    return list(dict.fromkeys(reasons))
+
+
+def markdown(run: Run) -> str:
+    facts = [run.date, versions_line(run), *map(ceilings_line, run.ceilings.values())]
+    lines = [f"- {_escaped(fact)}" for fact in facts + missing_peers(run)]
+    for title, results in itertools.groupby(run.results, lambda result: result.title):
+        lines += ["", f"**{_escaped(title)}**", "", _piped(_COLUMNS)]
+        lines.append(_piped("--:" if ">" in layout else "---" for layout in _COLUMNS.values()))
+        lines += [_piped(_cells(result, run.ceilings.get(result.device))) for result in results]
+    return "\n".join(lines)
+
+
+def _cells(result: Result, ceilings: Ceilings | None) -> list[str]:
+    ours, *peers = result.measurements
+    cells = dict.fromkeys(_COLUMNS, "-") | {"case": result.name, "backend": ours.backend or "-"}
+    if ours.seconds:
+        cells["time"] = _scaled(ours.seconds * 1e6, 1000, ("us", "ms", "s"))
+    if ours.seconds and ours.flops and ours.traffic_bytes:
+        flop_rate, byte_rate = ours.flops / ours.seconds, ours.traffic_bytes / ours.seconds
+        cells["TFLOPS"], cells["GB/s"] = _figure(flop_rate / 1e12), _figure(byte_rate / 1e9)
+        if ceilings:
+            shares = flop_rate / ceilings.flops_per_second, byte_rate / ceilings.bytes_per_second
+            cells["ceiling"] = f"{max(shares):.0%}"
+    if ours.peak_bytes:
+        cells["memory"] = _scaled(ours.peak_bytes / 1024, 1024, ("KiB", "MiB", "GiB"))
+    if ours.errors:
+        worst = max(math.inf if error is None else error for error in ours.errors.values())
+        cells["error"] = f"{worst:.0e}" if worst else "0"
+    by_name = itertools.groupby(peers, lambda peer: peer.name)
+    verdicts = ", ".join(_verdict(ours, list(forms)) for _, forms in by_name)
+    cells["speed-up"] = (verdicts or "-") if ours.status == "ok" else "FAILED"
+    return list(cells.values())
+
+
+def _verdict(ours: Measurement, forms: list[Measurement]) -> str:
+    """How Tercet compares with the fastest form of one peer."""
+    name = forms[0].name
+    if any(form.status == "failed" for form in forms):
+        return f"{name} FAILED"
+    times = [form.seconds for form in forms if form.seconds]
+    if not (times and ours.seconds):
+        return f"{name} missing"
+    if name == PLAIN.name:
+        return f"{ours.seconds / min(times):.2f}x plain's time"
+    return f"{min(times) / ours.seconds:.2f}x {name}"
+
+
+def _reasons(result: Result, status: str) -> Iterator[str]:
+    for measurement in result.measurements:
+        if measurement.status == status:
+            form = f" ({measurement.form})" if measurement.form else ""
+            yield f"{measurement.name}{form}: {measurement.message}"
+
+
+def _figure(value: float) -> str:
+    """Three significant digits, at most four decimals, and no exponent."""
+    decimals = 2 - math.floor(math.log10(float(f"{value:.3g}") or 1))
+    return f"{value:.{min(max(decimals, 0), 4)}f}"
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    if value < 999.5 or len(units) == 1:
+        return f"{_figure(value)} {units[0]}"
+    return _scaled(value / step, step, units[1:])
+
+
+def _aligned(cells: Iterable[str]) -> str:
+    return " ".join(map(format, cells, _COLUMNS.values()))
+
+
+def _piped(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_escaped, cells))} |"
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{c}" if c in "\\|*<[`" else c for c in " ".join(text.split()))

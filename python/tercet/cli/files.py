@@ -1,0 +1,51 @@
+"""Writes a user's file atomically, so that a crash leaves the old contents or the new."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tercet.cli.errors import UserError
+
+
+def check_writable(path: Path) -> None:
+    """Makes the file's folder, and fails now if :func:`replacing` would fail later."""
+    with _reported(path):
+        if path.exists() and not path.is_file():
+            raise UserError(f"cannot write {path}: it is not a regular file")
+        folder = _target(path).parent
+        with suppress(FileExistsError):  # a file in its place gives a clearer error below
+            folder.mkdir(parents=True)
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of ``path`` if the block ends without an exception."""
+    target = _target(path)
+    partial = target.with_name(f".tercet-{os.getpid()}.partial")
+    try:
+        with _reported(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _target(path: Path) -> Path:
+    """Where a symbolic link leads: a rename onto the link itself would replace it."""
+    return Path(os.path.realpath(path))
+
+
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
