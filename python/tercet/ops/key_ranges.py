@@ -116,7 +116,8 @@ def _as_offsets(
             f"got {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         )
     if tensor.dtype == torch.int64:  # saturate, so that an oversized offset stays an invalid one
-        return tensor.clamp(-1, torch.iinfo(torch.int32).max).int()
+        limits = torch.iinfo(torch.int32)
+        return tensor.clamp(limits.min, limits.max).int()
     return tensor
 
 

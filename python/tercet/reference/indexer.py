@@ -43,7 +43,8 @@ def index_topk(
 
     # Stable sorts keep ties in index order. The second moves hidden keys behind every visible one.
     ranking = scores.where(~scores.isnan(), torch.nan).argsort(dim=-1, descending=True, stable=True)
-    ranking = ranking.gather(-1, (~visible).gather(-1, ranking).argsort(dim=-1, stable=True))
+    hidden = (~visible).gather(-1, ranking).to(torch.uint8)
+    ranking = ranking.gather(-1, hidden.argsort(dim=-1, stable=True))
     picks = ranking[..., :topk]
     if order == "index":
         picks = picks.gather(-1, picks.where(visible.gather(-1, picks), len(key)).argsort(dim=-1))
