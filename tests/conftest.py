@@ -1,0 +1,78 @@
+"""Fixtures that run a test on each backend or device, and the meaning of the markers."""
+
+import os
+
+import pytest
+import torch
+
+import tercet
+from support.backends import Backend, why_unavailable
+
+CPU = pytest.param("cpu")
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+SM90 = pytest.param("sm90", marks=pytest.mark.gpu)
+
+BROKE_THE_GPU = pytest.StashKey[str]()
+
+
+def pytest_configure():
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("gpu"):
+        return
+    if reason := why_unavailable("cuda"):
+        pytest.skip(reason)
+    if culprit := item.config.stash.get(BROKE_THE_GPU, None):
+        pytest.skip(f"this process lost its CUDA context in {culprit}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Holds a test to the backend that it was given, and to the GPU faults that it causes."""
+    given = {value.name for value in item.funcargs.values() if isinstance(value, Backend)}
+    try:
+        if not given:
+            return (yield)
+        with tercet.record_backends() as plans:
+            result = yield
+        ran = {plan.backend for plan in plans if plan.operator != "key_ranges"}
+        assert ran == given, "the backends that ran are not the one under test"
+        return result
+    finally:
+        if item.get_closest_marker("gpu"):
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:
+                item.config.stash[BROKE_THE_GPU] = item.nodeid
+                raise
+
+
+def available(name):
+    if reason := why_unavailable(name):
+        pytest.skip(reason)
+    return Backend(name)
+
+
+@pytest.fixture(params=[CPU, CUDA, SM90])
+def backend(request):
+    return available(request.param)
+
+
+@pytest.fixture(params=[CPU, CUDA])
+def general_backend(request):
+    """The backends that take any width, and fp32."""
+    return available(request.param)
+
+
+@pytest.fixture(params=[CUDA, SM90])
+def gpu_backend(request):
+    return available(request.param)
+
+
+@pytest.fixture(params=[CPU, CUDA])
+def device(request):
+    """For tests that leave the choice of backend to the library."""
+    return torch.device(request.param)

@@ -1,0 +1,45 @@
+"""Every test here is seeded, and its operators find garbage in their outputs and workspace."""
+
+import sys
+
+import pytest
+import torch
+
+import tercet
+
+# NaN in every float type, and far out of range as an index.
+GARBAGE = 0x7FFF
+
+ALLOCATORS = {
+    "_backends": ["_workspace"],
+    "ops.attention_target": ["_allocate"],
+    "ops.index_topk": ["_allocate"],
+    "ops.indexer_loss": ["_allocate", "_allocate_gradients"],
+    "ops.key_ranges": ["_allocate"],
+    "ops.sparse_attention": ["_allocate", "_allocate_gradients"],
+}
+
+
+def poisoned(allocate):
+    def allocate_garbage(*args):
+        buffers = allocate(*args)
+        for buffer in buffers if isinstance(buffers, tuple) else [buffers]:
+            if buffer.numel():
+                buffer.view(-1).view(torch.int16).fill_(GARBAGE)
+        return buffers
+
+    return allocate_garbage
+
+
+@pytest.fixture(autouse=True)
+def _garbage_in_new_memory(monkeypatch):
+    for module_name, names in ALLOCATORS.items():
+        module = sys.modules[f"{tercet.__name__}.{module_name}"]
+        for name in names:
+            monkeypatch.setattr(module, name, poisoned(getattr(module, name)))
+
+
+@pytest.fixture(autouse=True)
+def _known_state(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.delenv("TERCET_CHECK", raising=False)

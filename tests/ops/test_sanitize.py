@@ -1,0 +1,91 @@
+"""Tiny cases that together launch every GPU kernel, for ``compute-sanitizer pytest -m sanitize``.
+
+References run on the host, so that the sanitizer watches little but the kernels under test.
+"""
+
+import pytest
+import torch
+
+from support.backends import deterministic
+from support.checks import attend, check_attention, check_loss, check_target, check_topk, distill
+from support.compare import assert_accurate, assert_identical
+from support.inputs import (
+    attention_inputs,
+    in_float64,
+    indexer_inputs,
+    loss_inputs,
+    moved,
+    named,
+    with_bad_values,
+)
+from support.step import step, step_inputs
+from tercet import KeyRanges, reference
+
+pytestmark = pytest.mark.sanitize
+
+both_modes = pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
+
+# Lists of 200 slots take several tiles and end in a ragged one.
+ATTENTION = {
+    "576": {"heads": 70, "batch": 2, "queries": 2},
+    "512_fp16": {"rope": 0, "dtype": torch.float16, "sinks": True, "extra": (70, None, "random")},
+}
+INDEXER = {
+    "5_heads": {"heads": 5, "batch": 2},
+    "80_heads_fp16": {"heads": 80, "dtype": torch.float16},
+}
+
+
+def on_host(results):
+    return moved(results, "cpu")
+
+
+@named(ATTENTION)
+@both_modes
+def test_attention(gpu_backend, case, repeatable):
+    inputs = attention_inputs(gpu_backend.device, **{"queries": 3, "slots": 200} | case)
+    options = {"repeatable": repeatable, "keep_residual": repeatable}
+    check_attention(gpu_backend, inputs, reference_device="cpu", **options)
+
+
+@named(ATTENTION)
+def test_target(gpu_backend, case):
+    inputs = attention_inputs(gpu_backend.device, **{"queries": 3, "slots": 200} | case)
+    check_target(gpu_backend, inputs, reference_device="cpu")
+
+
+@named(INDEXER)
+@pytest.mark.parametrize("order", ["index", "score"])
+def test_topk(gpu_backend, case, order):
+    inputs = indexer_inputs(gpu_backend.device, queries=5, keys=1100, mask="random", **case)
+    check_topk(gpu_backend, inputs, 200, order, reference_device="cpu")
+
+
+@named(INDEXER)
+@both_modes
+def test_loss(gpu_backend, case, repeatable):
+    inputs = loss_inputs(gpu_backend.device, queries=3, slots=200, **case)
+    check_loss(gpu_backend, inputs, repeatable=repeatable, reference_device="cpu")
+
+
+def test_packed_documents_and_padding(gpu_backend):
+    inputs = step_inputs(gpu_backend.device, 6)
+    inputs["ranges"] = KeyRanges.from_offsets([0, 2, 2, 5], 6, device=gpu_backend.device)
+    actual = on_host(step(gpu_backend, inputs, 2))
+    assert_accurate(actual, step(reference, in_float64(on_host(inputs)), 2))
+
+
+@named({"attention": (attention_inputs, attend), "loss": (loss_inputs, distill)})
+@both_modes
+def test_bad_indices_and_ranges(gpu_backend, case, repeatable):
+    make_inputs, run = case
+    bad, good = with_bad_values(make_inputs("cpu", queries=6, slots=70))
+    with deterministic(repeatable):
+        actual = on_host(run(gpu_backend, moved(bad, gpu_backend.device)))
+    assert_accurate(actual, run(reference, in_float64(good)))
+
+
+def test_bad_ranges_in_topk(gpu_backend):
+    bad, good = with_bad_values(indexer_inputs("cpu", queries=6))
+    actual = gpu_backend.index_topk(**moved(bad, gpu_backend.device), topk=9).cpu()
+    assert_identical({"indices": actual}, {"indices": reference.index_topk(**good, topk=9)})

@@ -1,0 +1,59 @@
+"""A backend as an object with the same functions as ``tercet.reference``."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import tercet
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return torch.device("cpu" if self.name == "cpu" else "cuda")
+
+    @property
+    def index_topk(self):
+        return partial(tercet.index_topk, backend=self.name)
+
+    @property
+    def sparse_attention(self):
+        return partial(tercet.sparse_attention, backend=self.name)
+
+    @property
+    def attention_target(self):
+        return partial(tercet.attention_target, backend=self.name)
+
+    @property
+    def indexer_loss(self):
+        return partial(tercet.indexer_loss, backend=self.name)
+
+
+def why_unavailable(name):
+    """Why this machine or build cannot run a backend, or None if it can."""
+    if name == "cpu":
+        return None
+    if not torch.cuda.is_available():
+        return "needs a GPU"
+    if name not in tercet.built_backends():
+        return "needs a build with CUDA"
+    capability = torch.cuda.get_device_capability()
+    if capability < (8, 0):
+        return "needs a GPU of sm_80 or later"
+    return "needs a Hopper GPU" if name == "sm90" and capability != (9, 0) else None
+
+
+@contextmanager
+def deterministic(enabled=True):
+    """Sets the flag of ``torch.use_deterministic_algorithms`` inside the block."""
+    previous = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error" if enabled else "default")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(previous)
