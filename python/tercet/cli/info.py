@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if "cuda" not in built:
         print(
             "This build was made without nvcc, so it takes CPU tensors only.\n"
-            "For the GPU backends, put nvcc from CUDA 12.8 or later on PATH and install Tercet again."
+            "For the GPU backends, put nvcc 12.8 or later on PATH and install Tercet again."
         )
     elif obstacle := machine.gpu_obstacle():
         print(f"Only the cpu backend can run here: {obstacle}.")

@@ -17,7 +17,7 @@ from tercet.cli.bench.indexer import DivergenceProblem, TopKProblem
 Call = Callable[[], Tensor]
 
 # The size of a chunk's largest temporary: in cache on a CPU, and enough to fill a GPU.
-_CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**29}
+_CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**29}
 
 
 def gathered_attention(problem: AttentionProblem, *, fused: bool) -> Call:
