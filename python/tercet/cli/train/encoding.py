@@ -1,6 +1,7 @@
 """Tells text from binary data, and finds its encoding."""
 
 import codecs
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,16 @@ import charset_normalizer
 _MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8", "gb18030")
 _SAMPLE_CHARACTERS = 8192
 _TEXT_CONTROLS = frozenset("\t\n\v\f\r\b\x1a\x1b")
+_CONTROL_BYTE = re.compile(rb"[\x01-\x07\x0e-\x19\x1c-\x1f]")
+_WESTERN_SIGNS = "\xa0\xad€£¥©®™°±µ·§«»„“”‘’´–—…•½¼×"  # noqa: RUF001
+_WESTERN_ALPHABETS = (
+    "àâæçéèêëîïôœùûüÿ",  # French
+    "äöüßé",  # German
+    "áéíñóúü¿¡ºª",  # Spanish
+    "àáâãçéêíóôõúºª",  # Portuguese
+    "àèéìòù",  # Italian
+    "åäæöøé",  # Nordic
+)
 
 
 class Decoded(NamedTuple):
@@ -40,9 +51,14 @@ def _readings(data: bytes, legacy: str | None) -> Iterator[Decoded]:
         if data.startswith("\ufeff".encode(encoding)):
             yield _lenient(data, encoding)
             return
-    if b"\0" in data:
-        yield from _wide_readings(data)
-        yield _lenient(data, "utf-8")
+    if nuls := data.count(0):
+        # UTF-16 and UTF-32 have many NULs, or else other control bytes.
+        if 20 * nuls > len(data) or _CONTROL_BYTE.search(data):
+            yield from _wide_readings(data)
+            yield _lenient(data, "utf-8")
+        else:
+            for text, doubt in _readings(data.replace(b"\0", b""), legacy):
+                yield Decoded(text, doubt or f"dropped {nuls:,} NUL byte(s)")
         return
     # ISO 2022 is valid ASCII; it shifts to two-byte characters with an escape sequence.
     shifted = data.isascii() and b"\x1b$" in data
@@ -75,18 +91,27 @@ def _wide_readings(data: bytes) -> Iterator[Decoded]:
 
 
 def _guesses(data: bytes) -> Iterator[Decoded]:
-    matches = charset_normalizer.from_bytes(data)
-    if (best := matches.best()) is None:
+    if _is_western(data):
+        encoding = "cp1252"
+    elif best := charset_normalizer.from_bytes(data).best():
+        encoding = codecs.lookup(best.encoding).name
+    else:
         return
-    # A few accented letters fit many code pages equally well; the Western one is the commonest.
-    western = any(
-        "cp1252" in match.could_be_from_charset
-        and match.chaos <= best.chaos + 0.01
-        and match.coherence >= best.coherence - 0.02
-        for match in matches
-    )
-    encoding = codecs.lookup("cp1252" if western else best.encoding).name
-    yield Decoded(data.decode(encoding), f"read as {encoding}, a guess that --encoding overrides")
+    doubt = f"read as {encoding}, a guess that --encoding overrides"
+    yield Decoded(data.decode(encoding, "replace"), doubt)
+
+
+def _is_western(data: bytes) -> bool:
+    """Whether the data is mostly ASCII, and in cp1252 its other letters are those of one language.
+
+    A few accented letters fit many code pages, and charset-normalizer often takes a rare one.
+    """
+    beyond_ascii = data.translate(None, bytes(range(128))).decode("cp1252", "replace").lower()
+    letters = beyond_ascii.translate(dict.fromkeys(map(ord, _WESTERN_SIGNS)))
+    if not beyond_ascii or "\ufffd" in letters or 4 * len(beyond_ascii) > len(data):
+        return False
+    native = max(sum(map(letters.count, alphabet)) for alphabet in _WESTERN_ALPHABETS)
+    return native >= 0.95 * len(letters)
 
 
 def _lenient(data: bytes, encoding: str) -> Decoded:
@@ -104,7 +129,7 @@ def _is_damaged_utf8(text: str) -> bool:
 
 
 def _is_text(text: str) -> bool:
-    sample = text.rstrip("\0")[:_SAMPLE_CHARACTERS]
+    sample = (text.rstrip("\0") or text)[:_SAMPLE_CHARACTERS]
     odd = sum(
         c == "\ufffd" or (unicodedata.category(c) in ("Cc", "Co", "Cn") and c not in _TEXT_CONTROLS)
         for c in sample

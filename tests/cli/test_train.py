@@ -1,0 +1,221 @@
+"""``tercet train``: learning, resuming and refusing."""
+
+import errno
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.compare import assert_identical
+from tercet.cli import main
+from tercet.cli.train import loop
+from tercet.cli.train.data import Windows
+from tercet.cli.train.settings import SIZES
+from tercet.cli.train.text import python_text
+from tercet.cli.train.trainer import Trainer
+
+TINY = ("text.txt", "--device", "cpu", "--context", 64, "--topk", 8)
+
+
+@pytest.fixture(scope="module")
+def text():
+    return python_text().text[:20_000].decode(errors="ignore").encode()
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, capsys, text):
+    """Runs the command in an empty folder that holds text.txt, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_bytes(text)
+
+    def run(*args, code=0):
+        returned = main(["train", *map(str, args)])
+        out, err = capsys.readouterr()
+        assert returned == code, out + err
+        return err if code == 2 else out
+
+    return run
+
+
+def events(path, kind):
+    return [r for r in map(json.loads, Path(path).read_text().splitlines()) if r["event"] == kind]
+
+
+def curve(path, metric):
+    return [record[metric] for record in events(path, "step")]
+
+
+def assert_same_checkpoint(a, b):
+    a, b = (torch.load(path, weights_only=True) for path in (a, b))
+    assert a["step"] == b["step"]
+    assert_identical(a["model"], b["model"])
+    for index, moments in b["optimizer"]["state"].items():
+        assert_identical(a["optimizer"]["state"][index], moments)
+
+
+def during_step(monkeypatch, step, action):
+    original = Trainer.train_step
+
+    def train_step(trainer):
+        if trainer.step + 1 == step:
+            action(trainer)
+        return original(trainer)
+
+    monkeypatch.setattr(Trainer, "train_step", train_step)
+
+
+def test_loss_and_kl_fall_on_the_default_text(train):
+    out = train("--device", "cpu", "--context", 192, "--topk", 16, "--steps", 60, "--log", "log")
+    first, last = events("log", "eval")
+    assert last["loss"] < 0.6 * first["loss"]
+    assert last["kl"] < 0.6 * first["kl"]
+    assert first["caught_mass"] < 0.5 < 0.8 < last["caught_mass"] <= 1
+    assert "cpu: index_topk, sparse_attention" in out
+    assert f"{last['loss']:.4f}" in out
+    assert f"{last['tokens_per_second']:,.0f}" in out
+    assert "\x1b" not in out
+
+
+def test_a_short_run_follows_the_reference(train):
+    for backend in ("cpu", "reference"):
+        out = train(*TINY, "--steps", 12, "--backend", backend, "--no-checkpoint", "--log", backend)
+        assert f"backend    {backend}:" in out
+    assert curve("cpu", "loss") == pytest.approx(curve("reference", "loss"), rel=1e-4)
+    assert curve("cpu", "kl") == pytest.approx(curve("reference", "kl"), rel=1e-3)
+    assert not Path("checkpoints").exists()
+
+
+@pytest.mark.gpu
+def test_a_short_gpu_run_follows_the_reference(train):
+    for backend in ("auto", "reference"):
+        sizes = "--context", 1024, "--topk", 128, "--steps", 12
+        train("text.txt", *sizes, "--backend", backend, "--no-checkpoint", "--log", backend)
+    (taken,) = events("auto", "backends")
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert list(taken["operators"]) == ["sm90" if hopper else "cuda"]
+    # bf16 rounding differs, and with it a few picks, to which the KL is the more sensitive.
+    assert curve("auto", "loss") == pytest.approx(curve("reference", "loss"), rel=5e-3)
+    assert curve("auto", "kl") == pytest.approx(curve("reference", "kl"), rel=5e-2)
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(train, device, text):
+    Path("short.txt").write_text(text[:500].decode(errors="ignore"))  # a few steps an epoch
+    common = "short.txt", *TINY[3:], "--device", device, "--size", "small", "--deterministic"
+    train(*common, "--steps", 8, "--checkpoint", "whole.pt", "--log", "whole")
+    for steps in (4, 8):
+        out = train(*common, "--steps", steps, "--checkpoint", "parts.pt", "--log", "parts")
+    assert "resumed at step 4" in out
+    assert events("parts", "step") == events("whole", "step")
+    assert_same_checkpoint("parts.pt", "whole.pt")
+
+
+def test_ctrl_c_finishes_the_step_and_saves(train, monkeypatch):
+    train(*TINY, "--steps", 5, "--checkpoint", "whole.pt")
+    during_step(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        out = train(*TINY, "--steps", 5, "--checkpoint", "run.pt", code=130)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert "Stopped after step 3 of 5" in out
+    train(*TINY, "--steps", 5, "--checkpoint", "run.pt")
+    assert_same_checkpoint("run.pt", "whole.pt")
+
+
+def test_a_finished_run_says_so_and_another_run_gets_its_own_file(train):
+    train(*TINY, "--steps", 2)
+    (path,) = Path("checkpoints").iterdir()
+    saved = path.read_bytes()
+    assert "already finished 2 steps" in train(*TINY, "--steps", 2)
+    assert "a new run" in train(*TINY, "--steps", 2, "--seed", 1)
+    assert path.read_bytes() == saved
+
+
+def test_a_bad_checkpoint_is_refused_and_kept(train):
+    path = Path("run.pt")
+    train(*TINY, "--steps", 1, "--checkpoint", path)
+    good, state = path.read_bytes(), torch.load(path, weights_only=True)
+    flipped = bytearray(good)
+    flipped[good.index(state["model"]["head.weight"].numpy().tobytes())] ^= 1
+    cases = [
+        (b"", "is damaged"),
+        (b"my notes", "is not a checkpoint"),
+        (good[: len(good) // 2], "is damaged"),
+        (bytes(flipped), "is damaged"),
+        ({"weight": torch.ones(3)}, "is not a checkpoint"),
+        (torch.nn.Identity(), "is not a checkpoint"),
+        (state | {"version": 2}, "format version 2, and this Tercet reads 1"),
+        (state | {"model": {}}, "is damaged"),
+        (state | {"text_sha256": "0"}, "its text is different"),
+        (state | {"settings": state["settings"] | {"batch": 7}}, "its batch is 7, not 2"),
+    ]
+    for content, message in cases:
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            torch.save(content, path)
+        before = path.read_bytes()
+        assert message in train(*TINY, "--steps", 2, "--checkpoint", path, code=2)
+        assert path.read_bytes() == before
+
+
+def test_a_failed_save_keeps_the_old_checkpoint(train, monkeypatch):
+    train(*TINY, "--steps", 1, "--checkpoint", "out/run.pt")
+    before = Path("out/run.pt").read_bytes()
+
+    def fill_the_disk(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    assert "No space left" in train(*TINY, "--steps", 2, "--checkpoint", "out/run.pt", code=2)
+    assert [path.read_bytes() for path in Path("out").iterdir()] == [before]
+
+
+def test_divergence_keeps_the_last_periodic_checkpoint(train, monkeypatch):
+    monkeypatch.setattr(loop, "_SECONDS_PER_SAVE", -1)
+    during_step(monkeypatch, 12, lambda trainer: trainer.model.head.weight.data.fill_(torch.nan))
+    error = train(*TINY, "--steps", 13, "--checkpoint", "run.pt", "--log", "log", code=2)
+    assert "loss is nan at step 12" in error
+    assert curve("log", "loss")[11] is None
+    assert torch.load("run.pt", weights_only=True)["step"] == 10
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["missing [red].txt"], "missing [red].txt: No such file"),
+        (["text.txt", "--context", 16384], "the text is too short"),
+        (["text.txt", "--checkpoint", "text.txt/run.pt"], "cannot write the checkpoint"),
+        (["text.txt", "--checkpoint", "."], "is not a file"),
+        (["text.txt", "--log", "."], "cannot write the log"),
+        (["text.txt", "--log", "text.txt"], "must differ"),
+        (["--backend", "sm90"], "does not run on --device cpu"),
+        (["--device", "tpu"], "--device must be"),
+        (["--device", "cuda:99"], "cannot train on a GPU"),
+    ],
+)
+def test_errors_come_before_training(train, monkeypatch, args, message):
+    monkeypatch.delattr(Trainer, "losses")
+    assert message in train("--device", "cpu", *args, code=2)
+
+
+def test_file_names_are_shown_literally(train):
+    for name in ("[bold]a", "b\x1b[2J", os.fsdecode(b"c\xff")):
+        Path(name).write_bytes(bytes(range(256)))
+    out = train(".", *TINY[1:], "--steps", 1, "--no-checkpoint")
+    for shown in ("[bold]a", r"b\x1b[2J", r"c\udcff"):
+        assert f"skipped {shown}: it is binary" in out
+
+
+def test_an_epoch_visits_each_training_window_once_and_no_held_out_one():
+    context = SIZES["small"].context
+    text = b"".join(bytes([window]) * context for window in range(42)) + b"."
+    windows = Windows(text, SIZES["small"], torch.device("cpu"))
+    held_out = torch.cat(windows.held_out_batches())[:, 0].tolist()
+    drawn = torch.cat([windows.training_batch(step) for step in range(38)])[:, 0].tolist()
+    assert sorted(drawn[:38] + held_out) == sorted(drawn[38:] + held_out) == list(range(42))
+    assert drawn[:38] != drawn[38:]
