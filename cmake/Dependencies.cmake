@@ -1,4 +1,5 @@
-# Finds the build's requirements, among Python's packages or on the system. Sets with_cuda.
+# Finds the build's requirements, among Python's packages or on the system.
+# Sets with_cuda and with_tests.
 
 if(TERCET_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -35,4 +36,11 @@ if(TERCET_CUDA STREQUAL "AUTO")
   endif()
 else()
   set(with_cuda ${TERCET_CUDA})
+endif()
+
+if(TERCET_TESTS STREQUAL "AUTO")
+  find_package(GTest QUIET)
+  set(with_tests ${GTest_FOUND})
+else()
+  set(with_tests ${TERCET_TESTS})
 endif()

@@ -1,0 +1,91 @@
+# Every target sets up what it needs, in .venv and build/, and rebuilds what has changed.
+#
+#   make train      train a small model       ARGS='--help' shows the options
+#   make test       run every test            ARGS go to pytest
+#   make bench      check and time operators  ARGS='--list' shows the cases
+#   make install    build, and put the tercet command in .venv/bin
+#   make lint       run the formatters' checks, the linters and mypy
+#   make sanitize   run small GPU cases under compute-sanitizer
+#   make clean      remove what was built, but keep .venv
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/make
+
+# CMakeLists.txt describes these.
+TERCET_CUDA ?= AUTO
+TERCET_TESTS ?= AUTO
+TERCET_STRICT ?= OFF
+TERCET_CPU_LEVEL ?= x86-64-v3
+OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_STRICT TERCET_CPU_LEVEL
+
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --disable-pip-version-check
+CUDA_ROOT = $(dir $(shell sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' $(BUILD)/CMakeCache.txt))
+sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
+TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
+
+.PHONY: install train test bench lint sanitize clean configure
+.NOTPARALLEL: # two pips must not share an environment; Ninja still uses every core
+
+install: configure
+	$(BIN)/cmake --build $(BUILD) --target tercet_python
+	$(BIN)/cmake --install $(BUILD) --component python --prefix python
+
+train bench: install
+	$(BIN)/tercet $@ $(ARGS)
+
+test: $(VENV)/.test install
+	$(BIN)/cmake --build $(BUILD)
+	@if [ -f $(BUILD)/CTestTestfile.cmake ]; then \
+	  $(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
+	else \
+	  echo 'Skipping the C++ tests: they need GoogleTest (libgtest-dev on Debian).'; \
+	fi
+	$(BIN)/python -m pytest $(ARGS)
+
+# Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees its bounds.
+sanitize: $(VENV)/.test install
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=tercet $(BIN)/python -m pytest -m sanitize $(ARGS) || exit; \
+	done
+
+# clang-tidy sees headers through the files that include them. It borrows the compiler's omp.h, and
+# cannot read nvcc's flags.
+lint: $(VENV)/.lint configure
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format
+	@$(BIN)/clang-format --dry-run --Werror $(foreach type,h cpp cuh cu,$(call sources,$(type)))
+	@echo clang-tidy, on C++
+	@printf '%s\n' $(call sources,cpp) | $(TIDY) -p $(BUILD) \
+	  --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
+	@echo clang-tidy, on CUDA $(if $(CUDA_ROOT),,is skipped: nvcc was not found)
+	@$(if $(CUDA_ROOT),printf '%s\n' $(call sources,cu) | $(TIDY) -- -std=c++20 -Iinclude -Isrc \
+	  -DTERCET_WITH_CUDA=1 -xcuda --cuda-host-only -Wno-unknown-cuda-version \
+	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl)
+
+clean:
+	rm -rf $(BUILD) build/python dist python/tercet/*.so
+
+configure: $(VENV)/.package
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DTERCET_PYTHON=ON \
+	  -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN))/ninja" -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
+	  $(foreach option,$(OPTIONS),-D$(option)=$($(option)))
+
+# The Python half and its dependencies. `install` puts the compiled half beside it.
+$(VENV)/.package: $(VENV)/.build
+	$(PIP) --no-build-isolation --config-settings wheel.cmake=false --editable .
+	@touch $@
+
+$(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	$(PIP) --group $*
+	@touch $@
+
+# Dependency groups came with pip 25.1.
+$(VENV)/.pip:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=25.1'
+	@touch $@
