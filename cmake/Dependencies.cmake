@@ -11,6 +11,7 @@ function(tercet_prefix_from_python)
   if(Python_Interpreter_FOUND)
     execute_process(COMMAND "${Python_EXECUTABLE}" -m ${ARGN}
       OUTPUT_VARIABLE prefix OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    cmake_path(CONVERT "${prefix}" TO_CMAKE_PATH_LIST prefix) # it may list several
     set(CMAKE_PREFIX_PATH ${CMAKE_PREFIX_PATH} ${prefix} PARENT_SCOPE)
   endif()
 endfunction()
