@@ -15,7 +15,7 @@ _ALIGNMENT_BYTES = 16
 def register(
     name: str, schema: str | None = None, *, fake: Callable[..., Any]
 ) -> Callable[[_Function], _Function]:
-    """Replaces a function by ``torch.ops.tercet.<name>``; its annotations are the default schema."""
+    """Replaces a function by ``torch.ops.tercet.<name>``; annotations give the default schema."""
 
     def decorate(kernel: _Function) -> _Function:
         signature = schema or torch.library.infer_schema(kernel, mutates_args=())
@@ -38,6 +38,15 @@ def register_constant(name: str) -> None:
 
     op = getattr(torch.ops.tercet, name).default
     LIBRARY.impl(name, without_grad, "Autograd")
+
+
+def register_last_derivative(operator: str) -> None:
+    """Makes differentiating an op's backward an error. PyTorch would take the result as zero."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(f"{operator} has no second derivative")
+
+    torch.library.register_autograd(f"tercet::{operator}_backward", refuse, lib=LIBRARY)
 
 
 def unit_stride(tensor: Tensor | None) -> Tensor | None:
@@ -68,15 +77,20 @@ def empty_like(tensor: Tensor | None, absent: Tensor) -> Tensor:
     return absent.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
 
 
-def check_tensor(operator: str, name: str, value: object, ranks: tuple[int, ...]) -> None:
+def check_tensor(operator: str, name: str, value: object, ranks: tuple[int, ...] = ()) -> None:
     """Checks what Python needs to shape the outputs; the C++ API checks the rest."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{operator}: {name} must be a tensor, got {type(value).__name__}")
-    if value.dim() not in ranks:
+    if ranks and value.dim() not in ranks:
         raise ValueError(
             f"{operator}: {name} must have {ranks[0]} dimensions (packed) or {ranks[1]} (batched), "
             f"got {list(value.shape)}"
         )
+
+
+def check_optional(operator: str, name: str, value: object, ranks: tuple[int, ...] = ()) -> None:
+    if value is not None:
+        check_tensor(operator, name, value, ranks)
 
 
 @overload

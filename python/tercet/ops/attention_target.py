@@ -10,6 +10,7 @@ from tercet._backends import launch
 from tercet.ops._common import (
     aligned,
     autocast,
+    check_optional,
     check_tensor,
     register,
     register_constant,
@@ -53,8 +54,14 @@ def attention_target(
         fp32, shaped like ``indices``, with 0 in dead slots.
     """
     if not isinstance(teacher, Teacher):
-        raise TypeError(f"attention_target: teacher must be a Teacher, got {type(teacher).__name__}")
+        raise TypeError(
+            f"attention_target: teacher must be a Teacher, got {type(teacher).__name__}"
+        )
     check_tensor("attention_target", "teacher.q", teacher.q, (3, 4))
+    check_tensor("attention_target", "teacher.kv", teacher.kv)
+    check_tensor("attention_target", "teacher.lse", teacher.lse)
+    check_optional("attention_target", "teacher.q_rope", teacher.q_rope, (3, 4))
+    check_optional("attention_target", "teacher.k_rope", teacher.k_rope)
     check_tensor("attention_target", "indices", indices, (2, 3))
     return _attention_target(
         autocast(teacher.q),

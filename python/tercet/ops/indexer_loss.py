@@ -13,6 +13,7 @@ from tercet.ops._common import (
     autocast,
     check_tensor,
     register,
+    register_last_derivative,
     unit_stride,
     widened,
 )
@@ -175,6 +176,7 @@ def _gradient(ctx: Any, d_losses: Tensor | None, _: None) -> tuple[Tensor | None
 
 
 torch.library.register_autograd("tercet::indexer_loss", _gradient, setup_context=_save, lib=LIBRARY)
+register_last_derivative("indexer_loss")
 
 
 @register_flop_formula(torch.ops.tercet.indexer_loss)

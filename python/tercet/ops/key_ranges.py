@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tercet._backends import launch
-from tercet.ops._common import register, unit_stride
+from tercet.ops._common import check_tensor, register, unit_stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +94,8 @@ def bounds_of(operator: str, ranges: KeyRanges | None) -> tuple[Tensor | None, T
         return None, None
     if not isinstance(ranges, KeyRanges):
         raise TypeError(f"{operator}: ranges must be a KeyRanges, got {type(ranges).__name__}")
+    check_tensor(operator, "ranges.start", ranges.start)
+    check_tensor(operator, "ranges.end", ranges.end)
     return ranges.start, ranges.end
 
 

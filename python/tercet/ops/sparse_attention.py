@@ -12,9 +12,11 @@ from tercet.ops._common import (
     LIBRARY,
     aligned,
     autocast,
+    check_optional,
     check_tensor,
     empty_like,
     register,
+    register_last_derivative,
     unit_stride,
     widened,
 )
@@ -80,6 +82,8 @@ def sparse_attention(
         ``out`` ``[T, H, value_dim]`` and the fp32 ``lse`` ``[T, H]``, which is not differentiable.
     """
     check_tensor("sparse_attention", "q", q, (3, 4))
+    check_optional("sparse_attention", "q_rope", q_rope, (3, 4))
+    check_optional("sparse_attention", "sinks", sinks)
     keys = KeySet(kv, indices, ranges, k_rope)
     key_tensors = *_flatten("", keys), *_flatten("extra_keys.", extra_keys)
     if value_dim is None:
@@ -114,8 +118,8 @@ def _flatten(prefix: str, keys: KeySet | None) -> tuple[Tensor | None, ...]:
     if not isinstance(keys, KeySet):
         raise TypeError(f"sparse_attention: extra_keys must be a KeySet, got {type(keys).__name__}")
     check_tensor("sparse_attention", prefix + "kv", keys.kv, (2, 3))
-    if keys.indices is not None:
-        check_tensor("sparse_attention", prefix + "indices", keys.indices, (2, 3))
+    check_optional("sparse_attention", prefix + "k_rope", keys.k_rope)
+    check_optional("sparse_attention", prefix + "indices", keys.indices, (2, 3))
     bounds = bounds_of("sparse_attention", keys.ranges)
     return autocast(keys.kv), autocast(keys.k_rope), keys.indices, *bounds
 
@@ -211,6 +215,7 @@ def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
 torch.library.register_autograd(
     "tercet::sparse_attention", _gradient, setup_context=_save, lib=LIBRARY
 )
+register_last_derivative("sparse_attention")
 
 
 def _pairs_and_width(shapes: tuple[Any, ...]) -> tuple[int, int]:
