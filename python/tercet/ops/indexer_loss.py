@@ -96,10 +96,10 @@ def reduce_losses(
         return losses.sum()
     if isinstance(divisor, Tensor):
         divisor = divisor.reshape(())
-    elif divisor is None and ranges is None:
-        divisor = max(losses.numel(), 1)
     elif divisor is None and ranges is not None:
         divisor = (ranges.end > ranges.start).expand(losses.shape).sum().clamp(min=1)
+    elif divisor is None:
+        divisor = max(losses.numel(), 1)
     return losses.sum() / divisor
 
 
