@@ -39,7 +39,7 @@ def results(output, kl, x, parameters):
 def run(layer, x, ranges, call=None, **options):
     layer.zero_grad()
     x = x.detach().requires_grad_()
-    output, kl, indices = (call or layer)(x, ranges, **options)
+    output, kl, indices = (layer if call is None else call)(x, ranges, **options)
     return results(output, kl, x, dict(layer.named_parameters())), indices
 
 

@@ -11,6 +11,7 @@ class Settings:
     batch: int
     topk: int
     learning_rate: float
+    indexer_rate_factor: float  # the indexer chases attention, so it must learn faster
     layers: int
     dim: int
     mlp_dim: int
@@ -30,6 +31,7 @@ SIZES = {
         batch=2,
         topk=32,
         learning_rate=6e-3,
+        indexer_rate_factor=2,
         layers=2,
         dim=96,
         mlp_dim=256,
@@ -47,6 +49,7 @@ SIZES = {
         batch=1,
         topk=512,
         learning_rate=1e-3,
+        indexer_rate_factor=4,
         layers=4,
         dim=512,
         mlp_dim=1536,

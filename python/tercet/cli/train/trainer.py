@@ -43,8 +43,11 @@ class Trainer:
         # The schedule ignores the total, so a short run is the start of a long one.
         factor = min(self.step / _WARMUP_STEPS, 1, (_DECAY_FROM_STEP / self.step) ** 0.5)
         norms = []
-        for group in self._optimizer.param_groups:  # clipped apart: neither loss scales the other
-            group["lr"] = self.settings.learning_rate * factor
+        rate = self.settings.learning_rate * factor
+        rates = rate, rate * self.settings.indexer_rate_factor
+        # The groups are clipped apart, so that neither loss scales the other's gradient.
+        for group, group_rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = group_rate
             norms.append(torch.nn.utils.clip_grad_norm_(group["params"], _MAX_GRADIENT_NORM))
         self._optimizer.step()
         self._optimizer.zero_grad()
