@@ -31,7 +31,9 @@ void convert_block(const From* __restrict from, To* __restrict to) {
 }
 
 #ifdef __F16C__
-// Compilers find none of these for themselves.
+// Compilers find none of these for themselves, and would make the first a call to memmove.
+void convert_block(const float* from, float* to) { _mm256_storeu_ps(to, _mm256_loadu_ps(from)); }
+
 void convert_block(const BFloat16* from, float* to) {
   const __m256i bits =
       _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
@@ -64,7 +66,7 @@ void with_type(DType dtype, Function function) {
 }
 
 template <class T>
-void load_row(const Operand& from, Token token, int head, float* to) {
+inline void load_row(const Operand& from, Token token, int head, float* to) {
   const auto [latent, rope] = from.widths;
   if (latent) convert(from.rows.latent.at<const T>(token, head), to, latent);
   if (rope) convert(from.rows.rope.at<const T>(token, head), to + latent, rope);
@@ -75,6 +77,12 @@ void load_row(const Operand& from, Token token, int head, float* to) {
 void Operand::load(Token token, Panel to) const {
   with_type(dtype, [&]<class T>(T*) {
     for (int head = 0; head < to.rows; ++head) load_row<T>(*this, token, head, to[head]);
+  });
+}
+
+void Operand::load_run(Token first, int head, Panel to) const {
+  with_type(dtype, [&]<class T>(T*) {
+    for (int i = 0; i < to.rows; ++i) load_row<T>(*this, {first.batch, first.row + i}, head, to[i]);
   });
 }
 

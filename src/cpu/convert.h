@@ -17,6 +17,9 @@ struct Operand {
   void load(Token token, Panel to) const;
   void store(Token token, Panel from) const;
 
+  // One head of consecutive tokens.
+  void load_run(Token first, int head, Panel to) const;
+
   // The given keys of a batch row.
   void gather(int batch, std::span<const int> keys, Panel to) const;
 };

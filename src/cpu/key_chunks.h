@@ -16,7 +16,7 @@ struct KeyChunk {
   std::array<int, kChunkKeys> keys;   // where each came from
   std::array<int, kChunkKeys> slots;  // and its place in the list
 
-  [[nodiscard]] int size() const { return k.rows; }
+  [[nodiscard]] int size() const { return static_cast<int>(k.rows); }
 };
 
 inline bool has_keys(const KeyList& list) {

@@ -26,7 +26,7 @@ constexpr auto kSlots = [] {
 
 Partition::Partition(const Launch& launch, Tokens queries, int64_t key_floats)
     : batch(queries.batch) {
-  const int threads = std::max(launch.threads(), 1);
+  const int threads = launch.threads();
   parts = batch / kRowsPerThread >= threads ? 1 : threads / std::gcd(threads, batch);
   parts = std::clamp(queries.length, 1, parts);
   const int64_t affordable = 1 + kSpareFloats / std::max<int64_t>(batch * key_floats, 1);

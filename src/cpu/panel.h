@@ -3,6 +3,7 @@
 #pragma once
 
 #include <Eigen/Core>
+#include <algorithm>
 
 #include "core/launch.h"
 
@@ -17,23 +18,24 @@ inline Vector take_vector(Launch& scratch, int size) { return {scratch.take<floa
 
 struct Panel {
   float* data = nullptr;
-  int rows = 0;
+  int64_t rows = 0;
   int columns = 0;
   int64_t stride = 0;
 
   // Rows lie an odd number of lines apart, which spreads a column over every set of the cache.
-  static Panel take(Launch& scratch, int rows, int columns) {
+  static Panel take(Launch& scratch, int64_t rows, int columns) {
     const int64_t stride = int64_t{ceil_div(columns, kLineFloats) | 1} * kLineFloats;
-    return {scratch.take<float>(round_up(rows, kTileRows) * stride), rows, columns, stride};
+    return {scratch.take<float>(round_up<int64_t>(rows, kTileRows) * stride), rows, columns,
+            stride};
   }
 
   float* operator[](int64_t row) const { return data + row * stride; }
   [[nodiscard]] Vector row(int index) const { return {(*this)[index], columns}; }
 
-  [[nodiscard]] Panel slice(int first, int count) const {
+  [[nodiscard]] Panel slice(int64_t first, int64_t count) const {
     return {(*this)[first], count, columns, stride};
   }
-  [[nodiscard]] Panel top(int count) const { return slice(0, count); }
+  [[nodiscard]] Panel top(int64_t count) const { return slice(0, count); }
   [[nodiscard]] Panel left(int count) const { return {data, rows, count, stride}; }
 
   void clear() const { std::fill_n(data, rows * stride, 0.0F); }

@@ -40,7 +40,7 @@ using BuildLevel = Level<4, 2>;
 #if defined(__x86_64__) && !defined(TERCET_NO_AVX512)
 template <class Kernel>
 __attribute__((target("avx512f"))) void run_avx512(Kernel kernel) {
-  kernel(Level<16, 4>{});
+  kernel(Level<16, 6>{});
 }
 #endif
 
@@ -74,9 +74,15 @@ TERCET_INLINE inline void dot_tile(const Panel& a, const Panel& b, const Panel& 
   const float *a_rows = a[row], *b_rows = b[column];
   for (int k = 0; k < a.columns; k += L::kLanes) {
     TERCET_UNROLL
-    for (int i = 0; i < L::kLanes; ++i) {
-      sums[i] +=
-          L::at(a_rows + i / kColumns * a.stride + k) * L::at(b_rows + i % kColumns * b.stride + k);
+    for (int i = 0; i < kTileRows; ++i) {
+      typename L::Lanes a_part = L::at(a_rows + i * a.stride + k);
+#ifdef __AVX__
+      if constexpr (kColumns == 2) asm("" : "+x"(a_part));  // or GCC loads it once for each use
+#endif
+      TERCET_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        sums[i * kColumns + j] += a_part * L::at(b_rows + j * b.stride + k);
+      }
     }
   }
   fold<L>(sums, std::make_integer_sequence<int, L::kLanes>{});
@@ -91,20 +97,28 @@ TERCET_INLINE inline void dot_tile(const Panel& a, const Panel& b, const Panel& 
 // The left operand of an outer tile.
 struct Strided {
   const float* data;
-  int rows;
+  int64_t rows;
   int64_t row_stride;
   int64_t column_stride;
 };
 
 // Covers b's columns from `column` on with tiles of kVectors, then the rest with narrower ones.
-// The slice of b under a tile stays in L1 while the tile moves down a.
-template <class L, int kVectors = L::kVectors, class Epilogue>
-TERCET_INLINE inline void outer_tiles(Strided a, Panel b, Epilogue epilogue, int column = 0) {
+// The slice of b under a tile stays in L1 while the tile moves down a. `c(row)` locates a row of
+// the result, which is fetched while the tile computes, and `add(to, sum, column)` is the epilogue.
+template <class L, int kVectors = L::kVectors, class Locate, class Add>
+TERCET_INLINE inline void outer_tiles(Strided a, Panel b, Locate c, Add add, int column = 0) {
   for (; column + (kVectors - 1) * L::kLanes < b.columns; column += kVectors * L::kLanes) {
     for (int row = 0; row < a.rows; row += kTileRows) {
+      TERCET_UNROLL
+      for (int i = 0; i < kTileRows; ++i) {
+        const float* to = c(std::min<int>(row + i, a.rows - 1)) + column;
+        TERCET_UNROLL
+        for (int j = 0; j < kVectors * L::kLanes; j += kLineFloats) __builtin_prefetch(to + j);
+      }
       typename L::Lanes sums[kTileRows][kVectors] = {};
       const float *a_column = a.data + row * a.row_stride, *b_row = b.data + column;
-      for (int k = 0; k < b.rows; ++k, a_column += a.column_stride, b_row += b.stride) {
+      for (const float* end = b[b.rows] + column; b_row != end;
+           a_column += a.column_stride, b_row += b.stride) {
         TERCET_UNROLL
         for (int i = 0; i < kTileRows; ++i) {
           TERCET_UNROLL
@@ -116,55 +130,51 @@ TERCET_INLINE inline void outer_tiles(Strided a, Panel b, Epilogue epilogue, int
       TERCET_UNROLL
       for (int i = 0; i < kTileRows; ++i) {
         if (row + i >= a.rows) break;
+        float* to = c(row + i) + column;
         TERCET_UNROLL
-        for (int j = 0; j < kVectors; ++j) epilogue(row + i, column + j * L::kLanes, sums[i][j]);
+        for (int j = 0; j < kVectors; ++j) {
+          add(L::at(to + j * L::kLanes), sums[i][j], column + j * L::kLanes);
+        }
       }
     }
   }
-  if constexpr (kVectors > 1) outer_tiles<L, kVectors - 1>(a, b, epilogue, column);
+  if constexpr (kVectors > 1) outer_tiles<L, kVectors - 1>(a, b, c, add, column);
 }
+
+constexpr auto kAdd = [](auto& to, const auto& sum, int /*column*/) TERCET_INLINE { to += sum; };
 
 }  // namespace
 
 void multiply_transposed(Panel a, Panel b, Panel c) {
-  // This many rows of b stay in L1 while a passes over them.
-  constexpr int kResidentFloats = 5 * 1024;
-  const int block = std::max<int>(kResidentFloats / b.stride / kTileRows, 1) * kTileRows;
   run([=]<class L>(L) TERCET_INLINE {
-    for (int first = 0; first < b.rows; first += block) {
-      const int last = std::min(first + block, b.rows);
-      for (int row = 0; row < a.rows; row += kTileRows) {
-        for (int column = first; column < last; column += L::kLanes / kTileRows) {
-          dot_tile<L>(a, b, c, row, column);
-        }
+    for (int row = 0; row < a.rows; row += kTileRows) {
+      for (int column = 0; column < b.rows; column += L::kLanes / kTileRows) {
+        dot_tile<L>(a, b, c, row, column);
       }
     }
   });
 }
 
 void add_product(Panel a, Panel b, Panel c) {
-  run([=]<class L>(L) TERCET_INLINE {
-    outer_tiles<L>({a.data, a.rows, a.stride, 1}, b,
-                   [=](int row, int column, const typename L::Lanes& sum)
-                       TERCET_INLINE { L::at(c[row] + column) += sum; });
-  });
+  const auto locate = [c](int row) { return c[row]; };
+  run([=]<class L>(L)
+          TERCET_INLINE { outer_tiles<L>({a.data, a.rows, a.stride, 1}, b, locate, kAdd); });
 }
 
 void scatter_product(Panel a, Panel b, Panel c, const int* rows) {
-  run([=]<class L>(L) TERCET_INLINE {
-    outer_tiles<L>({a.data, a.columns, 1, a.stride}, b,
-                   [=](int row, int column, const typename L::Lanes& sum)
-                       TERCET_INLINE { L::at(c[rows[row]] + column) += sum; });
-  });
+  const auto locate = [c, rows](int row) { return c[rows[row]]; };
+  run([=]<class L>(L)
+          TERCET_INLINE { outer_tiles<L>({a.data, a.columns, 1, a.stride}, b, locate, kAdd); });
 }
 
 void add_rectified_product(Panel a, Panel b, const float* weights, Panel c) {
+  const auto locate = [c](int row) { return c[row]; };
   run([=]<class L>(L) TERCET_INLINE {
-    outer_tiles<L>({a.data, a.rows, a.stride, 1}, b,
-                   [=](int row, int column, const typename L::Lanes& sum) TERCET_INLINE {
-                     const typename L::Lanes zero = {};
-                     L::at(c[row] + column) += L::at(weights + column) * (sum < zero ? zero : sum);
-                   });
+    const auto add = [weights](auto& to, const auto& sum, int column) TERCET_INLINE {
+      const typename L::Lanes zero = {};
+      to += L::at(weights + column) * (sum < zero ? zero : sum);
+    };
+    outer_tiles<L>({a.data, a.rows, a.stride, 1}, b, locate, add);
   });
 }
 

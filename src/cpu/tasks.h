@@ -4,7 +4,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <cstring>
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -14,27 +13,31 @@
 
 namespace tercet::cpu {
 
+// Fewer threads run if together they would need more scratch than this.
+inline constexpr int64_t kMaxWorkerBytes = int64_t{1} << 30;
+
 // Calls `body(worker, task)` for every task, in any order. Each thread has one
 // `Worker(params, scratch)`, whose constructor only takes buffers; they start as zeros.
 // While planning, this only takes the scratch.
 template <class Worker, class Params, class Body>
 void for_each_task(const Params& p, Launch& launch, int64_t tasks, Body body) {
   if (tasks == 0) return;
-  const int threads = static_cast<int>(std::clamp<int64_t>(launch.threads(), 1, tasks));
   Launch probe({}, 0);
   [[maybe_unused]] const Worker sizing(p, probe);
-  const size_t bytes = probe.workspace_bytes();
-  auto* memory = launch.take<std::byte>(static_cast<int64_t>(threads * bytes));
+  const auto bytes = static_cast<int64_t>(probe.workspace_bytes());
+  const int64_t affordable = std::max<int64_t>(kMaxWorkerBytes / bytes, 1);
+  const int64_t threads = std::min<int64_t>({launch.threads(), tasks, affordable});
+  auto* memory = launch.take<std::byte>(threads * bytes);
   if (launch.planning()) return;
 
   // Neighbours share keys and cache lines, so a thread takes several tasks at a time.
-  const int64_t grain = std::clamp<int64_t>(tasks / (int64_t{16} * threads), 1, 16);
+  const int64_t grain = std::clamp<int64_t>(tasks / (16 * threads), 1, 16);
 #pragma omp parallel num_threads(threads)
   {
     std::byte* own = memory + omp_get_thread_num() * bytes;
     std::fill_n(own, bytes, std::byte{});
     Launch scratch({}, 0);
-    scratch.begin({own, bytes});
+    scratch.begin({own, static_cast<size_t>(bytes)});
     Worker worker(p, scratch);
 #pragma omp for schedule(dynamic, grain) nowait
     for (int64_t task = 0; task < tasks; ++task) body(worker, task);

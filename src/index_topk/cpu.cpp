@@ -30,11 +30,10 @@ float score_of(uint32_t rank) {
 struct Shortlist {
   uint32_t* ranks;
   int* keys;
-  int size = 0;
+  int64_t size = 0;
   uint32_t bar = 0;  // what a later key must beat; every rank is above 0
 
-  void offer(int key, float score) {
-    const uint32_t rank = rank_of(score);
+  void offer(int key, uint32_t rank) {
     ranks[size] = rank;
     keys[size] = key;
     size += rank > bar;
@@ -75,8 +74,7 @@ class Worker {
   Worker(const Params& p, Launch& scratch)
       : p_(p),
         capacity_(std::min<int64_t>(int64_t{4} * p.topk, p.selection.keys) + kChunkKeys),
-        heads_(Panel::take(scratch, p.heads, p.width)),
-        q_(Panel::take(scratch, p.heads * p.width, kBlockQueries)),
+        q_(Panel::take(scratch, int64_t{p.heads} * p.width, kBlockQueries)),
         weights_(Panel::take(scratch, p.heads, kBlockQueries)),
         k_(Panel::take(scratch, kChunkKeys, p.width)),
         scores_(Panel::take(scratch, kChunkKeys, kBlockQueries)),
@@ -87,6 +85,7 @@ class Worker {
   void run(Token first) {
     queries_ = std::min(kBlockQueries, p_.queries.length - first.row);
     for (int i = 0; i < queries_; ++i) load(i, {first.batch, first.row + i});
+    transpose(first);
     for (int key = next_visible(0); key < p_.selection.keys; key = next_visible(key + kChunkKeys)) {
       score(first.batch, key);
       for (int i = 0; i < queries_; ++i) select(i, key);
@@ -95,13 +94,26 @@ class Worker {
   }
 
  private:
+  [[nodiscard]] Panel transposed(int head) const {
+    return q_.slice(int64_t{head} * p_.width, p_.width).left(queries_);
+  }
+
   void load(int i, Token query) {
     visible_[i] = p_.selection[query];
     lists_[i] = {ranks_ + i * capacity_, keys_ + i * capacity_};
-    Operand{p_.dtype, {p_.q}, {p_.width}}.load(query, heads_);
+    for (int g = 0; g < p_.heads; ++g) weights_[g][i] = p_.weights.at<const float>(query)[g];
+  }
+
+  // A head at a time, so that the transposition stays in L1. Borrows k.
+  void transpose(Token first) const {
+    static_assert(kBlockQueries <= kChunkKeys);
+    const Panel head = k_.top(queries_);
     for (int g = 0; g < p_.heads; ++g) {
-      weights_[g][i] = p_.weights.at<const float>(query)[g];
-      for (int d = 0; d < p_.width; ++d) q_[g * p_.width + d][i] = heads_[g][d];
+      Operand{p_.dtype, {p_.q}, {p_.width}}.load_run(first, g, head);
+      const Panel q = transposed(g);
+      for (int d = 0; d < p_.width; ++d) {
+        for (int i = 0; i < head.rows; ++i) q[d][i] = head[i][d];
+      }
     }
   }
 
@@ -118,13 +130,13 @@ class Worker {
 
   void score(int batch, int first_key) {
     const Panel k = k_.top(std::min(kChunkKeys, p_.selection.keys - first_key));
-    std::array<int, kChunkKeys> keys;
-    std::iota(keys.begin(), keys.end(), first_key);
-    Operand{p_.dtype, {p_.k}, {p_.width}}.gather(batch, std::span(keys).first(k.rows), k);
+    Operand{p_.dtype, {p_.k}, {p_.width}}.load_run({batch, first_key}, 0, k);
     scores_.clear();
     for (int g = 0; g < p_.heads; ++g) {
-      add_rectified_product(k, q_.slice(g * p_.width, p_.width).left(queries_), weights_[g],
-                            scores_);
+      add_rectified_product(k, transposed(g), weights_[g], scores_);
+    }
+    for (int key = 0; key < kChunkKeys; ++key) {
+      std::transform(scores_[key], scores_[key] + kBlockQueries, chunk_ranks_[key].data(), rank_of);
     }
   }
 
@@ -133,7 +145,7 @@ class Worker {
     if (list.size + kChunkKeys > capacity_) list.keep_best(p_.topk);
     const int end = std::min(visible_[i].end, first_key + kChunkKeys);
     for (int key = std::max(visible_[i].start, first_key); key < end; ++key) {
-      list.offer(key, scores_[key - first_key][i]);
+      list.offer(key, chunk_ranks_[key - first_key][i]);
     }
     lists_[i] = list;
   }
@@ -158,10 +170,11 @@ class Worker {
 
   const Params& p_;
   int64_t capacity_;  // of a shortlist
-  Panel heads_, q_, weights_, k_, scores_;
+  Panel q_, weights_, k_, scores_;
   uint32_t* ranks_;
   int *keys_, *order_;
   int queries_ = 0;
+  std::array<std::array<uint32_t, kBlockQueries>, kChunkKeys> chunk_ranks_{};
   std::array<KeyList, kBlockQueries> visible_{};
   std::array<Shortlist, kBlockQueries> lists_{};
 };

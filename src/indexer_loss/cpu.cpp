@@ -15,6 +15,8 @@ namespace {
 
 using namespace cpu;
 
+float relu(float a) { return a < 0 ? 0 : a; }  // keeps NaN
+
 // What both directions start from.
 class Activations {
  public:
@@ -26,17 +28,13 @@ class Activations {
 
   [[nodiscard]] Panel q() const { return q_; }
 
-  // Calls `body(chunk, max(a, 0))`.
+  // Calls `body(chunk, a)`.
   template <class Body>
   void for_each(Token query, Body body) const {
     Operand{p_.dtype, {p_.q}, {p_.width}}.load(query, q_);
     chunks_.for_each({{p_.k}, p_.selection}, query, [&](const KeyChunk& chunk) {
       const Panel a = a_.left(chunk.size());
       multiply_transposed(q_, chunk.k, a);
-      for (int g = 0; g < p_.heads; ++g) {
-        float* row = a[g];
-        for (int i = 0; i < kChunkKeys; ++i) row[i] = row[i] < 0 ? 0 : row[i];  // keeps NaN
-      }
       body(chunk, a);
     });
   }
@@ -58,6 +56,7 @@ class Forward {
         work_(scratch.take<float>(p.selection.slots)) {}
 
   void run(Token query) {
+    [[maybe_unused]] const FlushSubnormals flush;
     const int live = pack(query);
     *p_.losses.at<float>(query) = live > 0 ? divergence(live) : 0;
     float* d_scores = p_.d_scores.at<float>(query);
@@ -72,11 +71,13 @@ class Forward {
     const float* target = p_.target.at<const float>(query);
     int live = 0;
     activations_.for_each(query, [&](const KeyChunk& chunk, Panel a) {
-      Vector scores(scores_ + live, chunk.size());
-      scores = 0;
-      for (int g = 0; g < p_.heads; ++g) scores += weights[g] * a.row(g);
+      std::array<float, kChunkKeys> scores{};  // whole rows, so that it stays in registers
+      for (int g = 0; g < p_.heads; ++g) {
+        for (int i = 0; i < kChunkKeys; ++i) scores[i] += weights[g] * relu(a[g][i]);
+      }
       for (int i = 0; i < chunk.size(); ++i, ++live) {
         slots_[live] = chunk.slots[i];
+        scores_[live] = scores[i];
         target_[live] = target[chunk.slots[i]];
       }
     });
@@ -114,8 +115,7 @@ class Backward {
       : p_(p),
         activations_(p, scratch),
         d_q_(Panel::take(scratch, p.heads, p.width)),
-        spare_(Panel::take(scratch, kChunkKeys, p.width)),
-        d_scores_(scratch.take<float>(kChunkKeys)) {}
+        spare_(Panel::take(scratch, kChunkKeys, p.width)) {}
 
   void run(Part part, const KeyGradient& d_k) {
     for (int64_t row = part.first; row < p_.queries.length; row += part.step) {
@@ -133,20 +133,22 @@ class Backward {
   }
 
  private:
-  // Adds to d_weights, and replaces max(a, 0) by da.
-  void differentiate(Token query, const KeyChunk& chunk, Panel a) {
+  // Adds to d_weights, and replaces a by da.
+  void differentiate(Token query, const KeyChunk& chunk, Panel a) const {
     const float d_loss = *p_.d_losses.at<const float>(query);
     const float* saved = p_.d_scores.at<const float>(query);
-    Vector d_scores(d_scores_, chunk.size());
-    for (int i = 0; i < chunk.size(); ++i) d_scores[i] = d_loss * saved[chunk.slots[i]];
+    const int size = chunk.size();
+    Eigen::Array<float, kChunkKeys, 1> d_scores = decltype(d_scores)::Zero();
+    for (int i = 0; i < size; ++i) d_scores[i] = d_loss * saved[chunk.slots[i]];
     for (int g = 0; g < p_.heads; ++g) {
-      p_.d_weights.at<float>(query)[g] += (d_scores * a.row(g)).sum();
       const float weight = p_.weights.at<const float>(query)[g];
       float* row = a[g];
+      for (int i = 0; i < kChunkKeys; ++i) row[i] = relu(row[i]);
+      p_.d_weights.at<float>(query)[g] += (d_scores.head(size) * a.row(g)).sum();
 #pragma omp simd
       for (int i = 0; i < kChunkKeys; ++i) {
         const float slope = row[i] == 0 ? 0 : weight;
-        row[i] = slope * d_scores_[i];
+        row[i] = slope * d_scores[i];
       }
     }
   }
@@ -154,7 +156,6 @@ class Backward {
   const BackwardParams& p_;
   Activations activations_;
   Panel d_q_, spare_;
-  float* d_scores_;
 };
 
 }  // namespace

@@ -88,6 +88,11 @@ class Forward {
   Vector max_, sum_;
 };
 
+// Two panels, one above the other. The lower may start within a tile, and so needs more padding.
+Panel take_stacked(Launch& scratch, int64_t rows, int columns) {
+  return Panel::take(scratch, 2 * rows + kTileRows, columns).top(2 * rows);
+}
+
 using KeyGradients = std::array<KeyGradient, kKeySets>;
 
 class Backward {
@@ -95,8 +100,8 @@ class Backward {
   Backward(const BackwardParams& p, Launch& scratch)
       : p_(p),
         chunks_(scratch, p.dtype, p.widths),
-        q_and_d_out_(Panel::take(scratch, 2 * p.heads + kTileRows, p.widths.total())),
-        ds_and_p_(Panel::take(scratch, 2 * p.heads + kTileRows, kChunkKeys)),
+        q_and_d_out_(take_stacked(scratch, p.heads, p.widths.total())),
+        ds_and_p_(take_stacked(scratch, p.heads, kChunkKeys)),
         d_q_(Panel::take(scratch, p.heads, p.widths.total())),
         spare_(Panel::take(scratch, kChunkKeys, p.widths.total())),
         delta_(take_vector(scratch, p.heads)) {}
@@ -113,8 +118,7 @@ class Backward {
         const float* lse = p_.lse.at<const float>(query);
         for (int set = 0; set < kKeySets; ++set) {
           chunks_.for_each(p_.sets[set], query, [&](const KeyChunk& chunk) {
-            d_keys[set].add(part, chunk, differentiate(chunk, lse), q_and_d_out_.top(2 * p_.heads),
-                            spare_);
+            d_keys[set].add(part, chunk, differentiate(chunk, lse), q_and_d_out_, spare_);
           });
         }
         for (int h = 0; p_.sinks && h < p_.heads; ++h) {
@@ -146,7 +150,7 @@ class Backward {
 
   // Adds to d_q, and returns [ds; p].
   Panel differentiate(const KeyChunk& chunk, const float* lse) {
-    const Panel both = ds_and_p_.top(2 * p_.heads).left(chunk.size());
+    const Panel both = ds_and_p_.left(chunk.size());
     const Panel ds = both.top(p_.heads), p = both.slice(p_.heads, p_.heads);
     multiply_transposed(d_out(), chunk.k, ds);  // first, since its padding rows reach into p
     multiply_transposed(q(), chunk.k, p);
