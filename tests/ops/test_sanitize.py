@@ -32,6 +32,7 @@ ATTENTION = {
 }
 INDEXER = {
     "5_heads": {"heads": 5, "batch": 2},
+    "24_heads": {"heads": 24},
     "80_heads_fp16": {"heads": 80, "dtype": torch.float16},
 }
 
@@ -89,3 +90,14 @@ def test_bad_ranges_in_topk(gpu_backend):
     bad, good = with_bad_values(indexer_inputs("cpu", queries=6))
     actual = gpu_backend.index_topk(**moved(bad, gpu_backend.device), topk=9).cpu()
     assert_identical({"indices": actual}, {"indices": reference.index_topk(**good, topk=9)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_backend", ["cuda"], indirect=True)
+def test_odd_widths_in_fp32(gpu_backend):
+    device, sizes = gpu_backend.device, {"queries": 3, "heads": 5, "dtype": torch.float32}
+    inputs = attention_inputs(device, latent=37, rope=5, **sizes)
+    check_attention(gpu_backend, inputs, reference_device="cpu")
+    check_target(gpu_backend, inputs, reference_device="cpu")
+    check_topk(gpu_backend, indexer_inputs(device, width=37, **sizes), 9, reference_device="cpu")
+    check_loss(gpu_backend, loss_inputs(device, width=37, **sizes), reference_device="cpu")
