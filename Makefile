@@ -22,6 +22,7 @@ OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_STRICT TERCET_CPU_LEVEL
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check
 CUDA_ROOT = $(dir $(shell sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' $(BUILD)/CMakeCache.txt))
+CPP_TESTS = $(shell test -f $(BUILD)/CTestTestfile.cmake && echo found)
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
 
@@ -37,11 +38,8 @@ train bench: install
 
 test: $(VENV)/.test install
 	$(BIN)/cmake --build $(BUILD)
-	@if [ -f $(BUILD)/CTestTestfile.cmake ]; then \
-	  $(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error; \
-	else \
-	  echo 'Skipping the C++ tests: they need GoogleTest (libgtest-dev on Debian).'; \
-	fi
+	$(if $(CPP_TESTS),$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error,\
+	  @echo 'Skipping the C++ tests: they need GoogleTest (libgtest-dev on Debian).')
 	$(BIN)/python -m pytest $(ARGS)
 
 # Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees its bounds.
@@ -60,8 +58,8 @@ lint: $(VENV)/.lint configure
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(foreach type,h cpp cuh cu,$(call sources,$(type)))
 	@echo clang-tidy, on C++
-	@printf '%s\n' $(call sources,cpp) | $(TIDY) -p $(BUILD) \
-	  --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
+	@printf '%s\n' $(filter-out $(if $(CPP_TESTS),,tests/%),$(call sources,cpp)) | \
+	  $(TIDY) -p $(BUILD) --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 	@echo clang-tidy, on CUDA $(if $(CUDA_ROOT),,is skipped: nvcc was not found)
 	@$(if $(CUDA_ROOT),printf '%s\n' $(call sources,cu) | $(TIDY) -- -std=c++20 -Iinclude -Isrc \
 	  -DTERCET_WITH_CUDA=1 -xcuda --cuda-host-only -Wno-unknown-cuda-version \
@@ -77,7 +75,7 @@ configure: $(VENV)/.package
 
 # The Python half and its dependencies. `install` puts the compiled half beside it.
 $(VENV)/.package: $(VENV)/.build
-	$(PIP) --no-build-isolation --config-settings wheel.cmake=false --editable .
+	$(PIP) --no-build-isolation -C wheel.cmake=false --editable .
 	@touch $@
 
 $(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
