@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "cpu/products.h"
+#include "cpu/tasks.h"
 
 namespace tercet::cpu {
 namespace {
@@ -44,8 +45,8 @@ KeyGradient::KeyGradient(Launch& launch, const Partition& partition, int keys, c
   locks_ = launch.take<int>(copies);
   if (launch.planning()) return;
   std::fill_n(locks_, copies, 0);
-#pragma omp parallel for num_threads(launch.threads()) if (keys > 0)
-  for (int64_t row = 0; row < copies * keys; ++row) std::fill_n(copy(0)[row], stride_, 0.0F);
+  parallel_for(launch.threads(), copies * keys,
+               [&](int64_t row) { std::fill_n(sums_ + row * stride_, stride_, 0.0F); });
 }
 
 Panel KeyGradient::copy(int64_t index) const {
@@ -68,14 +69,13 @@ void KeyGradient::add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel 
 
 void KeyGradient::store(const Launch& launch) const {
   const Tokens keys{partition_.batch, keys_};
-#pragma omp parallel for num_threads(launch.threads()) if (keys_ > 0)
-  for (int index = 0; index < keys.count(); ++index) {
-    const Token key = keys[index];
+  parallel_for(launch.threads(), keys.count(), [&](int64_t index) {
+    const Token key = keys[static_cast<int>(index)];
     const int64_t first = int64_t{key.batch} * partition_.copies;
     const Panel total = copy(first).slice(key.row, 1);
     for (int i = 1; i < partition_.copies; ++i) total.row(0) += copy(first + i).row(key.row);
     d_k_.store(key, total);
-  }
+  });
 }
 
 }  // namespace tercet::cpu

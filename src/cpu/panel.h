@@ -2,6 +2,7 @@
 // register tiles, so the products need no edge cases, and it starts as zeros.
 #pragma once
 
+#define EIGEN_DONT_PARALLELIZE  // the backend has its own threads
 #include <Eigen/Core>
 #include <algorithm>
 

@@ -1,9 +1,8 @@
 // Runs independent tasks on OpenMP threads, each with scratch of its own.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
+#include <atomic>
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -12,6 +11,13 @@
 #include "core/launch.h"
 
 namespace tercet::cpu {
+
+// Calls `body(i)` for every i below `count`, in equal shares.
+template <class Body>
+void parallel_for(int threads, int64_t count, Body body) {
+#pragma omp parallel for default(none) shared(count, body) num_threads(threads) if (count > 1)
+  for (int64_t i = 0; i < count; ++i) body(i);
+}
 
 // Fewer threads run if together they would need more scratch than this.
 inline constexpr int64_t kMaxWorkerBytes = int64_t{1} << 30;
@@ -32,16 +38,17 @@ void for_each_task(const Params& p, Launch& launch, int64_t tasks, Body body) {
 
   // Neighbours share keys and cache lines, so a thread takes several tasks at a time.
   const int64_t grain = std::clamp<int64_t>(tasks / (16 * threads), 1, 16);
-#pragma omp parallel num_threads(threads)
-  {
-    std::byte* own = memory + omp_get_thread_num() * bytes;
+  std::atomic<int64_t> next = 0;
+  parallel_for(launch.threads(), threads, [&](int64_t thread) {
+    std::byte* own = memory + thread * bytes;
     std::fill_n(own, bytes, std::byte{});
     Launch scratch({}, 0);
     scratch.begin({own, static_cast<size_t>(bytes)});
     Worker worker(p, scratch);
-#pragma omp for schedule(dynamic, grain) nowait
-    for (int64_t task = 0; task < tasks; ++task) body(worker, task);
-  }
+    for (int64_t first = next.fetch_add(grain); first < tasks; first = next.fetch_add(grain)) {
+      for (int64_t task = first; task < std::min(first + grain, tasks); ++task) body(worker, task);
+    }
+  });
 }
 
 // Calls `worker.run(query)` for every query.

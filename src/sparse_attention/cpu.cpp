@@ -116,9 +116,10 @@ class Backward {
       if (live) {
         [[maybe_unused]] const FlushSubnormals flush;
         const float* lse = p_.lse.at<const float>(query);
-        for (int set = 0; set < kKeySets; ++set) {
-          chunks_.for_each(p_.sets[set], query, [&](const KeyChunk& chunk) {
-            d_keys[set].add(part, chunk, differentiate(chunk, lse), q_and_d_out_, spare_);
+        for (int index = 0; const KeySetParams& set : p_.sets) {
+          const KeyGradient& d_k = d_keys[index++];
+          chunks_.for_each(set, query, [&](const KeyChunk& chunk) {
+            d_k.add(part, chunk, differentiate(chunk, lse), q_and_d_out_, spare_);
           });
         }
         for (int h = 0; p_.sinks && h < p_.heads; ++h) {
