@@ -21,7 +21,7 @@ OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_STRICT TERCET_CPU_LEVEL
 
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check
-CUDA_ROOT = $(dir $(shell sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' $(BUILD)/CMakeCache.txt))
+CUDA_ROOT = $(shell sed -n 's/^TERCET_CUDA_ROOT:INTERNAL=//p' $(BUILD)/CMakeCache.txt)
 CPP_TESTS = $(shell test -f $(BUILD)/CTestTestfile.cmake && echo found)
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
@@ -63,7 +63,7 @@ lint: $(VENV)/.lint configure
 	@echo clang-tidy, on CUDA $(if $(CUDA_ROOT),,is skipped: nvcc was not found)
 	@$(if $(CUDA_ROOT),printf '%s\n' $(call sources,cu) | $(TIDY) -- -std=c++20 -Iinclude -Isrc \
 	  -DTERCET_WITH_CUDA=1 -xcuda --cuda-host-only -Wno-unknown-cuda-version \
-	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl)
+	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl -include .ci/tidy.cuh)
 
 clean:
 	rm -rf $(BUILD) build/python dist python/tercet/*.so
@@ -73,9 +73,10 @@ configure: $(VENV)/.package
 	  -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN))/ninja" -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
 	  $(foreach option,$(OPTIONS),-D$(option)=$($(option)))
 
-# The Python half and its dependencies. `install` puts the compiled half beside it.
+# The Python half and its dependencies; `install` puts the compiled half beside it. With no file
+# listed, the package is found by its folder, so modules can move without another install.
 $(VENV)/.package: $(VENV)/.build
-	$(PIP) --no-build-isolation -C wheel.cmake=false --editable .
+	$(PIP) --no-build-isolation -C wheel.cmake=false -C 'wheel.exclude=*' --editable .
 	@touch $@
 
 $(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip

@@ -6,6 +6,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
+set(TERCET_CUDA_ROOT "${CUDAToolkit_BIN_DIR}/.." CACHE INTERNAL "The toolkit, for clang-tidy")
 
 target_link_libraries(tercet_internal INTERFACE CUDA::cudart_static)
 target_compile_options(tercet_internal INTERFACE
