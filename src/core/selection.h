@@ -14,9 +14,14 @@ struct KeyList {
   int slots;
 
   // The key in a slot, or -1 if the slot is dead or past the last.
-  TERCET_HOST_DEVICE int operator[](int slot) const {
+  TERCET_HOST_DEVICE int operator[](int slot) const { return filter(fetch(slot)); }
+
+  // The same in two steps, so that a kernel can work while the load is in flight.
+  [[nodiscard]] TERCET_HOST_DEVICE int fetch(int slot) const {
     if (slot >= slots) return -1;
-    const int key = indices ? indices[slot] : start + slot;
+    return indices ? indices[slot] : start + slot;
+  }
+  [[nodiscard]] TERCET_HOST_DEVICE int filter(int key) const {
     return start <= key && key < end ? key : -1;
   }
 };

@@ -1,0 +1,41 @@
+// Top-k on a GPU, a slab of queries at a time: a backend's kernel writes the slab's scores to
+// scratch, and one block for each query then selects from its row.
+#pragma once
+
+#include "cuda/warp.cuh"
+#include "index_topk/params.h"
+
+namespace tercet::index_topk {
+
+// A scoring block takes a group of queries and at most this many keys.
+inline constexpr int kChunkKeys = 4096;
+
+// Consecutive groups of queries. A group never spans two batch rows, so its end may be past theirs.
+struct Slab {
+  float* scores;  // [groups * group_size, pitch]; only the visible keys' entries are defined
+  int64_t pitch;
+  int group_size;
+  int groups_per_batch;
+  int first_group;
+  int groups;
+
+  [[nodiscard]] TERCET_DEVICE Token query(int row) const {
+    const int group = first_group + row / group_size;
+    return {group / groups_per_batch, group % groups_per_batch * group_size + row % group_size};
+  }
+
+  // One scoring block for each group and chunk. Neighbours share a chunk, and so its keys in L2.
+  [[nodiscard]] int64_t blocks() const { return groups * ceil_div<int64_t>(pitch, kChunkKeys); }
+  [[nodiscard]] TERCET_DEVICE int block_first_row() const {
+    return gpu::block_index() % groups * group_size;
+  }
+  [[nodiscard]] TERCET_DEVICE int block_first_key() const {
+    return gpu::block_index() / groups * kChunkKeys;
+  }
+};
+
+using ScoreSlab = void (*)(const Params&, const Launch&, const Slab&);
+
+void run_by_slabs(const Params& p, Launch& launch, int group_size, ScoreSlab score);
+
+}  // namespace tercet::index_topk

@@ -1,0 +1,22 @@
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
+#include "key_ranges/params.h"
+
+namespace tercet::key_ranges {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void __launch_bounds__(kThreads) write_ranges(Params p) {
+  const int query = gpu::block_index() * kThreads + gpu::thread_index();
+  if (query < p.queries) write_range(p, query);
+}
+
+}  // namespace
+
+void run_gpu(const Params& p, Launch& launch) {
+  if (launch.planning()) return;
+  gpu::enqueue(launch, write_ranges, {ceil_div(p.queries, kThreads), kThreads}, p);
+}
+
+}  // namespace tercet::key_ranges

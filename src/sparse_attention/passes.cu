@@ -1,0 +1,140 @@
+#include <cub/block/block_reduce.cuh>
+
+#include "cuda/launch.cuh"
+#include "sparse_attention/passes.cuh"
+
+namespace tercet::sparse_attention {
+namespace {
+
+using namespace gpu;
+
+__global__ void __launch_bounds__(kPassThreads) find_used_slots(Inputs p, UsedSlots* used) {
+  if (warp_in_grid() >= p.queries.count()) return;
+  const int index = static_cast<int>(warp_in_grid());
+  const Token query = p.queries[index];
+  const UsedSlots found{
+      {used_slots(p.sets[0].selection[query]), used_slots(p.sets[1].selection[query])}};
+  if (lane_index() == 0) used[index] = found;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kPassThreads) find_deltas(BackwardParams p, BackwardScratch scratch) {
+  if (warp_in_grid() >= int64_t{p.queries.count()} * p.heads) return;
+  const int row = static_cast<int>(warp_in_grid());
+  const int index = row / p.heads, head = row % p.heads;
+  const Token query = p.queries[index];
+  const T* d_out = p.d_out.at<T>(query, head);
+  const T* out = p.out.at<T>(query, head);
+  float sum = 0;
+  if (p.residual) {
+    for_each_element(
+        p.widths.latent, [&](float d, float o, float residual) { sum += d * (o + residual); },
+        d_out, out, p.residual.at<const T>(query, head));
+  } else {
+    for_each_element(p.widths.latent, [&](float d, float o) { sum += d * o; }, d_out, out);
+  }
+  sum = sum_lanes(sum);
+  if (lane_index() == 0) scratch.delta[row] = scratch.used[index].pieces(1) > 0 ? sum : 0;
+}
+
+// One block sums one head, in a fixed order.
+__global__ void __launch_bounds__(kPassThreads) sum_d_sinks(BackwardParams p, const float* deltas) {
+  using Reduce = cub::BlockReduce<float, kPassThreads>;
+  __shared__ Reduce::TempStorage storage;
+  const int head = block_index();
+  float sum = 0;
+#pragma unroll 4
+  for (int64_t index = thread_index(); index < p.queries.count(); index += kPassThreads) {
+    const float delta = deltas[index * p.heads + head];
+    const float lse = p.lse.at<float>(p.queries[static_cast<int>(index)])[head];
+    sum -= delta == 0 ? 0 : expf(p.sinks[head] - lse) * delta;
+  }
+  sum = Reduce(storage).Sum(sum);
+  if (thread_index() == 0) p.d_sinks[head] = sum;
+}
+
+template <class T>
+TERCET_DEVICE float largest_channel(const SplitRows& rows, Widths widths, Token token, int head) {
+  return max_nan(max_magnitude(rows.latent.at<const T>(token, head), widths.latent),
+                 max_magnitude(rows.rope.at<const T>(token, head), widths.rope));
+}
+
+template <class T>
+__global__ void __launch_bounds__(kPassThreads)
+    find_key_magnitudes(SplitRows rows, Tokens keys, Widths widths, float* magnitudes) {
+  if (warp_in_grid() >= keys.count()) return;
+  const int index = static_cast<int>(warp_in_grid());
+  const float largest = largest_channel<T>(rows, widths, keys[index], 0);
+  if (lane_index() == 0) magnitudes[index] = largest;
+}
+
+// A head's probabilities sum to at most 1, so it adds to no channel of any key more than
+//
+//   |scale| (|d_out|_1 max|v| + |delta|) max|q| + |d_out|_1.
+//
+// Only live keys count, because padding may hold anything. One warp bounds one query.
+template <class T>
+__global__ void __launch_bounds__(kPassThreads) bound_sums(BackwardParams p, BackwardScratch scratch) {
+  if (warp_in_grid() >= p.queries.count()) return;
+  const int index = static_cast<int>(warp_in_grid());
+  const Token query = p.queries[index];
+  const UsedSlots used = scratch.used[index];
+  float largest_key = 0;
+#pragma unroll
+  for (int set = 0; set < kKeySets; ++set) {
+    const KeyList list = p.sets[set].selection[query];
+    const float* magnitudes =
+        scratch.key_magnitudes[set] + int64_t{query.batch} * p.sets[set].selection.keys;
+    for (int slot = lane_index(); slot < used.of_set[set]; slot += kWarpThreads) {
+      if (const int key = list[slot]; key >= 0) largest_key = max_nan(largest_key, magnitudes[key]);
+    }
+  }
+  largest_key = max_lanes(largest_key);
+  double bound = 0;
+  for (int head = 0; head < p.heads && used.pieces(1) > 0; ++head) {
+    const double d_out = sum_magnitudes(p.d_out.at<const T>(query, head), p.widths.latent);
+    const double d_logits = d_out * largest_key + fabsf(scratch.delta[index * p.heads + head]);
+    bound += fabsf(p.scale) * d_logits * largest_channel<T>(p.q, p.widths, query, head) + d_out;
+  }
+  if (lane_index() == 0) scratch.fixed_point.bounds[index] = bound;
+}
+
+}  // namespace
+
+void count_slots(const Inputs& p, const Launch& launch, UsedSlots* used) {
+  enqueue(launch, find_used_slots, warp_each(p.queries.count()), p, used);
+}
+
+BackwardScratch::BackwardScratch(const BackwardParams& p, Launch& launch)
+    : used(launch.take<UsedSlots>(p.queries.count())),
+      delta(launch.take<float>(int64_t{p.queries.count()} * p.heads)),
+      fixed_point(FixedPoint::take(launch, p.queries.count())) {
+  for (int set = 0; set < kKeySets; ++set) {
+    const Tokens keys{p.queries.batch, p.sets[set].selection.keys};
+    key_magnitudes[set] = launch.take<float>(launch.deterministic() ? keys.count() : 0);
+    sums[set] = KeySums::take(launch, keys, p.widths, fixed_point);
+  }
+}
+
+void BackwardScratch::prepare(const BackwardParams& p, const Launch& launch) const {
+  const int queries = p.queries.count();
+  count_slots(p, launch, used);
+  with_float_type(p.dtype, [&]<class T>() {
+    enqueue(launch, find_deltas<T>, warp_each(int64_t{queries} * p.heads), p, *this);
+    if (!launch.deterministic()) return;
+    for (int set = 0; set < kKeySets; ++set) {
+      enqueue(launch, find_key_magnitudes<T>, warp_each(sums[set].keys.count()), p.sets[set].rows,
+              sums[set].keys, p.widths, key_magnitudes[set]);
+    }
+    enqueue(launch, bound_sums<T>, warp_each(queries), p, *this);
+    fixed_point.choose(launch, queries);
+  });
+  for (const KeySums& of_set : sums) of_set.clear(launch);
+}
+
+void BackwardScratch::finish(const BackwardParams& p, const Launch& launch) const {
+  for (int set = 0; set < kKeySets; ++set) sums[set].round_into(launch, p.d_keys[set], p.dtype);
+  if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kPassThreads}, p, delta);
+}
+
+}  // namespace tercet::sparse_attention
