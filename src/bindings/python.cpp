@@ -125,15 +125,15 @@ int call(Reader in, TVMFFIAny* result, ReadOperator read_operator) noexcept {
 
 }  // namespace
 
-#define TERCET_FUNCTION(name)                                                                 \
-  extern "C" TERCET_API int __tvm_ffi_##name(void* /*self*/,                                  \
-                                             [[maybe_unused]] const TVMFFIAny* args,          \
+#define TERCET_FUNCTION(name)                                                        \
+  extern "C" TERCET_API int __tvm_ffi_##name(void* /*self*/,                         \
+                                             [[maybe_unused]] const TVMFFIAny* args, \
                                              [[maybe_unused]] int32_t count, TVMFFIAny* result)
 
-#define TERCET_OPERATOR(name, ...)                                   \
-  TERCET_FUNCTION(name) {                                            \
-    return call(Reader({args, static_cast<size_t>(count)}), result,  \
-                [](Reader& in) { return __VA_ARGS__; });             \
+#define TERCET_OPERATOR(name, ...)                                  \
+  TERCET_FUNCTION(name) {                                           \
+    return call(Reader({args, static_cast<size_t>(count)}), result, \
+                [](Reader& in) { return __VA_ARGS__; });            \
   }
 
 TERCET_FUNCTION(version) { return return_text(version(), result); }

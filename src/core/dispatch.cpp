@@ -76,7 +76,8 @@ void Call::choose(const std::string& sm90_obstacle) {
   }
   const bool hopper = card.capability == kHopper;
   const std::string obstacle =
-      hopper ? sm90_obstacle : "sm90 needs a Hopper card, got sm_" + std::to_string(card.capability);
+      hopper ? sm90_obstacle
+             : "sm90 needs a Hopper card, got sm_" + std::to_string(card.capability);
   if (forced == Backend::kSm90 && !obstacle.empty()) {
     throw Error(std::string(check_.op()) + ": backend " + obstacle);
   }

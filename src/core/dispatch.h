@@ -52,7 +52,8 @@ class Call {
 
 // Why the sm90 kernels cannot take attention of these widths, or an indexer of this width, with
 // these operands. Empty if they can.
-std::string sm90_attention_obstacle(DType dtype, Widths widths, std::initializer_list<Rows> operands);
+std::string sm90_attention_obstacle(DType dtype, Widths widths,
+                                    std::initializer_list<Rows> operands);
 std::string sm90_indexer_obstacle(DType dtype, int width, std::initializer_list<Rows> operands);
 
 }  // namespace tercet

@@ -65,8 +65,8 @@ Call prepare(const SparseAttentionBackward& op, const Options& options) {
   const int length = p.queries.length;
   p.d_out = check.rows("d_out", op.d_out, p.dtype, {length, p.heads, p.widths.latent});
   p.d_q = check.split_rows("d_q", op.d_q, "d_q_rope", op.d_q_rope, layout, {length, p.heads});
-  p.d_keys[0] =
-      check.split_rows("d_kv", op.d_kv, "d_k_rope", op.d_k_rope, layout, {p.sets[0].selection.keys});
+  p.d_keys[0] = check.split_rows("d_kv", op.d_kv, "d_k_rope", op.d_k_rope, layout,
+                                 {p.sets[0].selection.keys});
   if (op.inputs.extra_keys.kv.present()) {
     p.d_keys[1] = check.split_rows("d_extra_kv", op.d_extra_kv, "d_extra_k_rope", op.d_extra_k_rope,
                                    layout, {p.sets[1].selection.keys});
