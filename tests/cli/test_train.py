@@ -189,7 +189,7 @@ def test_divergence_keeps_the_last_periodic_checkpoint(train, monkeypatch):
     [
         (["missing [red].txt"], "missing [red].txt: No such file"),
         (["text.txt", "--context", 16384], "the text is too short"),
-        (["text.txt", "--checkpoint", "text.txt/run.pt"], "cannot write the checkpoint"),
+        (["text.txt", "--checkpoint", "text.txt/run.pt"], "cannot write text.txt/run.pt"),
         (["text.txt", "--checkpoint", "."], "is not a file"),
         (["text.txt", "--log", "."], "cannot write the log"),
         (["text.txt", "--log", "text.txt"], "must differ"),

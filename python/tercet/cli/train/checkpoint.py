@@ -1,11 +1,8 @@
 """Saves a run atomically, and resumes only what is whole and belongs to it."""
 
 import hashlib
-import os
-import tempfile
 import warnings
 import zipfile
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +10,7 @@ from typing import Any
 import torch
 
 from tercet.cli.errors import UserError
+from tercet.cli.files import replacing
 from tercet.cli.train.trainer import Trainer
 
 FORMAT = "tercet-train"
@@ -25,40 +23,16 @@ def default_path(trainer: Trainer) -> Path:
     return Path("checkpoints", f"train-{name}.pt")
 
 
-def check_writable(path: Path) -> None:
-    try:
-        folder = _target(path).parent
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "its folder is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(f"cannot write the checkpoint {path}: {reason}") from None
-
-
 def save(path: Path, trainer: Trainer) -> None:
     """Replaces ``path`` in one rename, so a crash leaves the old checkpoint or the new."""
     state = {"format": FORMAT, "version": VERSION, **_identity(trainer), **trainer.state_dict()}
-    target = _target(path)
-    partial = target.with_name(f".tercet-{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        cause = error if isinstance(error, OSError) else error.__context__
-        reason = cause.strerror if isinstance(cause, OSError) else error
-        raise UserError(f"cannot write the checkpoint {path}: {reason}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    with suppress(OSError):  # not every file system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+    with replacing(path) as file:
         try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            torch.save(state, file)
+        except RuntimeError as error:  # which is how torch reports a full disk
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise UserError(f"cannot write {path}: {error}") from None
 
 
 def resume(path: Path, trainer: Trainer) -> None:
@@ -82,11 +56,6 @@ def resume(path: Path, trainer: Trainer) -> None:
         raise
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise _refusal(path, f"is damaged ({' '.join(repr(error).split())[:200]})") from None
-
-
-def _target(path: Path) -> Path:
-    """Where a symbolic link leads: a rename onto the link itself would replace it."""
-    return Path(os.path.realpath(path))
 
 
 def _identity(trainer: Trainer) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from tercet._library import __version__
 from tercet.cli.errors import UserError
+from tercet.cli.files import check_writable
 from tercet.cli.train import checkpoint
 from tercet.cli.train.data import Windows
 from tercet.cli.train.device import choose_device, running_on
@@ -45,7 +46,7 @@ def run(args: Namespace) -> None:
         if path:
             checkpoint.resume(path, trainer)
             if trainer.step < steps:
-                checkpoint.check_writable(path)
+                check_writable(path)
             state = f"resumed at step {trainer.step}" if trainer.step else "a new run"
             report.fact("checkpoint", f"{path} ({state})")
         about = {"tercet": __version__, "device": description, "settings": asdict(settings)}
