@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor
 
-LIBRARY = torch.library.Library("tercet", "DEF")
+_LIBRARY = torch.library.Library("tercet", "DEF")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ALIGNMENT_BYTES = 16
@@ -19,25 +19,44 @@ def register(
 
     def decorate(kernel: _Function) -> _Function:
         signature = schema or torch.library.infer_schema(kernel, mutates_args=())
-        LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
         for key in ("CPU", "CUDA"):
-            LIBRARY.impl(name, kernel, key)
-        torch.library.register_fake(f"tercet::{name}", fake, lib=LIBRARY)
+            _LIBRARY.impl(name, kernel, key)
+        torch.library.register_fake(f"tercet::{name}", fake, lib=_LIBRARY)
         op: _Function = getattr(torch.ops.tercet, name).default
         return op
 
     return decorate
 
 
-def register_constant(name: str) -> None:
-    """Declares that no result of an op is differentiable."""
+def register_gradient(
+    name: str, gradient: Callable[..., Any] | None, save: Callable[..., None] | None = None
+) -> None:
+    """Gives an op its gradient, or with None declares that its results are constants.
 
-    def without_grad(*args: Any) -> Any:
+    The two functions are as for ``torch.library.register_autograd``, whose handling of defaults
+    takes more host time than the rest of a call.
+    """
+    op = getattr(torch.ops.tercet, name).default
+
+    def compute(*args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
-    op = getattr(torch.ops.tercet, name).default
-    LIBRARY.impl(name, without_grad, "Autograd")
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = compute(*args)
+        if save:
+            save(ctx, args, output)
+        return output
+
+    def record(*args: Any) -> Any:
+        needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        return function.apply(*args) if needed else compute(*args)
+
+    if gradient:
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+        function: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
+    _LIBRARY.impl(name, record if gradient else compute, "Autograd")
 
 
 def register_last_derivative(operator: str) -> None:
@@ -46,7 +65,7 @@ def register_last_derivative(operator: str) -> None:
     def refuse(*_: Any) -> None:
         raise RuntimeError(f"{operator} has no second derivative")
 
-    torch.library.register_autograd(f"tercet::{operator}_backward", refuse, lib=LIBRARY)
+    register_gradient(f"{operator}_backward", refuse)
 
 
 def unit_stride(tensor: Tensor | None) -> Tensor | None:
@@ -57,7 +76,7 @@ def unit_stride(tensor: Tensor | None) -> Tensor | None:
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
-    """Like :func:`unit_stride`, and on a GPU also copied if that gives rows that TMA can load."""
+    """Like :func:`unit_stride`, and on a GPU also copied if that makes rows start on 16 bytes."""
     if tensor is None or tensor.dim() == 0 or not tensor.is_cuda:
         return unit_stride(tensor)
     step = _ALIGNMENT_BYTES // tensor.element_size()
@@ -67,7 +86,7 @@ def aligned(tensor: Tensor | None) -> Tensor | None:
         if tensor.is_contiguous():
             return tensor
         *outer, last = tensor.stride()
-        if last == 1 and all(stride > 0 and stride % step == 0 for stride in outer):
+        if last == 1 and all(stride % step == 0 for stride in outer):
             return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

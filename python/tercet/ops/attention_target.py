@@ -13,7 +13,7 @@ from tercet.ops._common import (
     check_optional,
     check_tensor,
     register,
-    register_constant,
+    register_gradient,
     unit_stride,
 )
 from tercet.ops.key_ranges import KeyRanges, bounds_of
@@ -101,7 +101,7 @@ def _attention_target(
     return target
 
 
-register_constant("attention_target")
+register_gradient("attention_target", None)
 
 
 @register_flop_formula(torch.ops.tercet.attention_target)

@@ -12,7 +12,7 @@ from tercet.ops._common import (
     autocast,
     check_tensor,
     register,
-    register_constant,
+    register_gradient,
     unit_stride,
     widened,
 )
@@ -121,7 +121,7 @@ def _index_topk(
     return indices, scores
 
 
-register_constant("index_topk")
+register_gradient("index_topk", None)
 
 
 @register_flop_formula(torch.ops.tercet.index_topk)

@@ -8,11 +8,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
 from tercet.ops._common import (
-    LIBRARY,
     aligned,
     autocast,
     check_tensor,
     register,
+    register_gradient,
     register_last_derivative,
     unit_stride,
     widened,
@@ -175,7 +175,7 @@ def _gradient(ctx: Any, d_losses: Tensor | None, _: None) -> tuple[Tensor | None
     return *gradients, *(None,) * 6
 
 
-torch.library.register_autograd("tercet::indexer_loss", _gradient, setup_context=_save, lib=LIBRARY)
+register_gradient("indexer_loss", _gradient, _save)
 register_last_derivative("indexer_loss")
 
 

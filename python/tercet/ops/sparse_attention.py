@@ -9,13 +9,13 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
 from tercet.ops._common import (
-    LIBRARY,
     aligned,
     autocast,
     check_optional,
     check_tensor,
     empty_like,
     register,
+    register_gradient,
     register_last_derivative,
     unit_stride,
     widened,
@@ -148,9 +148,11 @@ _DIFFERENTIABLE = (*_OPERANDS, 12)  # and sinks
 
 
 def _fields(inputs: list[Any]) -> list[Any]:
-    *tensors, scale = inputs
-    fields = (aligned(t) if i in _OPERANDS else unit_stride(t) for i, t in enumerate(tensors))
-    return [*fields, scale]
+    fields = inputs.copy()
+    for i, tensor in enumerate(inputs[:_NUM_TENSORS]):
+        if tensor is not None:
+            fields[i] = aligned(tensor) if i in _OPERANDS else unit_stride(tensor)
+    return fields
 
 
 def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -212,9 +214,7 @@ def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
     return tuple(results)
 
 
-torch.library.register_autograd(
-    "tercet::sparse_attention", _gradient, setup_context=_save, lib=LIBRARY
-)
+register_gradient("sparse_attention", _gradient, _save)
 register_last_derivative("sparse_attention")
 
 
