@@ -2,7 +2,7 @@
 // mean over heads of exp(scale s - lse).
 #include "attention_target/params.h"
 #include "cpu/key_chunks.h"
-#include "cpu/products.h"
+#include "cpu/query_product.h"
 #include "cpu/tasks.h"
 
 namespace tercet::attention_target {
@@ -15,6 +15,7 @@ class Worker {
   Worker(const Params& p, Launch& scratch)
       : p_(p),
         chunks_(scratch, p.dtype, p.widths),
+        q_times_(scratch, p.heads, p.widths.total()),
         q_(Panel::take(scratch, p.heads, p.widths.total())),
         s_(Panel::take(scratch, p.heads, kChunkKeys)),
         sum_(take_vector(scratch, kChunkKeys)) {}
@@ -25,12 +26,14 @@ class Worker {
     float* target = p_.target.at<float>(query);
     std::fill_n(target, p_.keys.selection.slots, 0.0F);
     Operand{p_.dtype, p_.q, p_.widths}.load(query, q_);
+    q_times_.set(q_);
     chunks_.for_each(p_.keys, query, [&](const KeyChunk& chunk) {
       const Panel s = s_.left(chunk.size());
-      multiply_transposed(q_, chunk.k, s);
+      q_times_(chunk.k, s);
+      exponentiate(s, p_.scale, lse);
       auto sum = sum_.head(chunk.size());
       sum = 0;
-      for (int h = 0; h < p_.heads; ++h) sum += (p_.scale * s.row(h) - lse[h]).exp();
+      for (int h = 0; h < p_.heads; ++h) sum += s.row(h);
       sum /= static_cast<float>(p_.heads);
       for (int i = 0; i < chunk.size(); ++i) target[chunk.slots[i]] = sum[i];
     });
@@ -39,6 +42,7 @@ class Worker {
  private:
   const Params& p_;
   KeyChunks chunks_;
+  QueryProduct q_times_;
   Panel q_, s_;
   Vector sum_;
 };

@@ -72,6 +72,18 @@ inline void load_row(const Operand& from, Token token, int head, float* to) {
   if (rope) convert(from.rows.rope.at<const T>(token, head), to + latent, rope);
 }
 
+// Whether each key is fp32, in one piece, and made of whole lines.
+bool has_panel_rows(const Operand& keys) {
+  const auto& [latent, rope] = keys.rows;
+  if (keys.dtype != DType::kFloat32 || !latent) return false;
+  const bool joined =
+      keys.widths.rope == 0 ||
+      (rope.data == latent.from_channel(keys.widths.latent, keys.dtype).data &&
+       rope.batch_stride == latent.batch_stride && rope.row_stride == latent.row_stride);
+  return joined && reinterpret_cast<uintptr_t>(latent.data) % kLineBytes == 0 &&
+         (latent.batch_stride | latent.row_stride | keys.widths.total()) % kLineFloats == 0;
+}
+
 }  // namespace
 
 void Operand::load(Token token, Panel to) const {
@@ -80,15 +92,22 @@ void Operand::load(Token token, Panel to) const {
   });
 }
 
-void Operand::load_run(Token first, int head, Panel to) const {
+void Operand::load_run(Token first, Panel to) const {
   with_type(dtype, [&]<class T>(T*) {
-    for (int i = 0; i < to.rows; ++i) load_row<T>(*this, {first.batch, first.row + i}, head, to[i]);
+    for (int i = 0; i < to.rows; ++i) load_row<T>(*this, {first.batch, first.row + i}, 0, to[i]);
   });
 }
 
-void Operand::gather(int batch, std::span<const int> keys, Panel to) const {
+void Operand::gather(int batch, std::span<const int> keys, Panel spare, const float** found) const {
+  if (has_panel_rows(*this)) {
+    for (const int key : keys) *found++ = rows.latent.at<const float>({batch, key});
+    return;
+  }
   with_type(dtype, [&]<class T>(T*) {
-    for (int i = 0; const int key : keys) load_row<T>(*this, {batch, key}, 0, to[i++]);
+    for (int i = 0; const int key : keys) {
+      load_row<T>(*this, {batch, key}, 0, spare[i]);
+      *found++ = spare[i++];
+    }
   });
 }
 

@@ -17,11 +17,12 @@ struct Operand {
   void load(Token token, Panel to) const;
   void store(Token token, Panel from) const;
 
-  // One head of consecutive tokens.
-  void load_run(Token first, int head, Panel to) const;
+  // Consecutive keys.
+  void load_run(Token first, Panel to) const;
 
-  // The given keys of a batch row.
-  void gather(int batch, std::span<const int> keys, Panel to) const;
+  // Points `found` at the given keys of a batch row: where they lie, if they already have the form
+  // of a panel's rows, and otherwise at copies in `spare`.
+  void gather(int batch, std::span<const int> keys, Panel spare, const float** found) const;
 };
 
 }  // namespace tercet::cpu

@@ -1,4 +1,4 @@
-// Walks a query's live keys a chunk at a time, gathering each chunk into a panel. Dead slots are
+// Walks a query's live keys a chunk at a time, as rows of fp32. Dead slots are
 // dropped here, so no later step needs a mask.
 #pragma once
 
@@ -12,11 +12,11 @@ namespace tercet::cpu {
 inline constexpr int kChunkKeys = 64;
 
 struct KeyChunk {
-  Panel k;                            // one row for each live key
+  RowList k;                          // one row for each live key
   std::array<int, kChunkKeys> keys;   // where each came from
   std::array<int, kChunkKeys> slots;  // and its place in the list
 
-  [[nodiscard]] int size() const { return static_cast<int>(k.rows); }
+  [[nodiscard]] int size() const { return k.rows; }
 };
 
 inline bool has_keys(const KeyList& list) {
@@ -34,6 +34,8 @@ class KeyChunks {
   template <class Body>
   void for_each(const KeySetParams& set, Token query, Body body) const {
     const KeyList list = set.selection[query];
+    const Operand keys{dtype_, set.rows, widths_};
+    std::array<const float*, kChunkKeys> rows;
     KeyChunk chunk;
     for (int slot = 0; slot < list.slots;) {
       int size = 0;
@@ -43,9 +45,8 @@ class KeyChunks {
         size += chunk.keys[size] >= 0;
       }
       if (size == 0) break;
-      chunk.k = panel_.top(size);
-      Operand{dtype_, set.rows, widths_}.gather(query.batch, std::span(chunk.keys).first(size),
-                                                chunk.k);
+      keys.gather(query.batch, std::span(chunk.keys).first(size), panel_, rows.data());
+      chunk.k = {rows.data(), size, widths_.total()};
       body(chunk);
     }
   }

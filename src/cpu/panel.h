@@ -12,6 +12,7 @@ namespace tercet::cpu {
 
 inline constexpr int kTileRows = 4;
 inline constexpr int kLineFloats = 16;  // a cache line, and the widest vector
+inline constexpr int kLineBytes = kLineFloats * sizeof(float);
 
 using Vector = Eigen::Map<Eigen::ArrayXf, Eigen::Aligned64>;
 
@@ -38,8 +39,21 @@ struct Panel {
   }
   [[nodiscard]] Panel top(int64_t count) const { return slice(0, count); }
   [[nodiscard]] Panel left(int count) const { return {data, rows, count, stride}; }
+  [[nodiscard]] Panel from_column(int first) const {
+    return {data + first, rows, columns - first, stride};
+  }
 
   void clear() const { std::fill_n(data, rows * stride, 0.0F); }
+};
+
+// Rows like a panel's, each of which may lie anywhere.
+struct RowList {
+  const float* const* data = nullptr;
+  int rows = 0;
+  int columns = 0;
+
+  const float* operator[](int64_t row) const { return data[row]; }
+  [[nodiscard]] RowList left(int count) const { return {data, rows, count}; }
 };
 
 }  // namespace tercet::cpu

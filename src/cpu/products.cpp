@@ -2,15 +2,17 @@
 //
 //   dot tile    4 rows of a by lanes / 4 rows of b. Vectors run along the summed dimension, and a
 //               tree of shuffles folds the accumulators into one vector of results.
-//   outer tile  4 rows of a by a few vectors of b's columns. Elements of a are broadcast, so a may
-//               be transposed for free. An epilogue takes the finished tile.
+//   outer tile  4 or 6 rows of a by a few vectors of b's columns. Elements of a are broadcast, so a
+//               may be transposed for free. An epilogue takes the finished tile.
 //
-// Both are written once, on the compiler's vector types, and are inlined into one function for the
-// build's CPU level and one for AVX-512. All of it has internal linkage, so the linker cannot hand
-// AVX-512 code to another caller.
+// Every kernel is written once, on the compiler's vector types, and is inlined into one function
+// for the build's CPU level and one for AVX-512. All of it has internal linkage, so the linker
+// cannot hand AVX-512 code to another caller.
 #include "cpu/products.h"
 
 #include <algorithm>
+#include <numbers>
+#include <type_traits>
 #include <utility>
 
 #define TERCET_INLINE __attribute__((always_inline))
@@ -19,11 +21,12 @@
 namespace tercet::cpu {
 namespace {
 
-template <int kLaneCount, int kTileVectors>
+template <int kLaneCount, int kTileSums>
 struct Level {
   static constexpr int kLanes = kLaneCount;
-  static constexpr int kVectors = kTileVectors;                             // across an outer tile
+  static constexpr int kSums = kTileSums;  // vectors in an outer tile
   typedef float Lanes __attribute__((vector_size(4 * kLanes), may_alias));  // NOLINT: needs typedef
+  typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));           // NOLINT: as Lanes
 
   TERCET_INLINE static Lanes& at(float* data) { return *reinterpret_cast<Lanes*>(data); }
   TERCET_INLINE static const Lanes& at(const float* data) {
@@ -32,15 +35,15 @@ struct Level {
 };
 
 #ifdef __AVX__
-using BuildLevel = Level<8, 3>;
+using BuildLevel = Level<8, 12>;
 #else
-using BuildLevel = Level<4, 2>;
+using BuildLevel = Level<4, 8>;
 #endif
 
 #if defined(__x86_64__) && !defined(TERCET_NO_AVX512)
 template <class Kernel>
 __attribute__((target("avx512f"))) void run_avx512(Kernel kernel) {
-  kernel(Level<16, 6>{});
+  kernel(Level<16, 24>{});
 }
 #endif
 
@@ -51,6 +54,8 @@ void run(Kernel kernel) {
 #endif
   kernel(BuildLevel{});
 }
+
+TERCET_INLINE inline void prefetch_to_l2(const float* line) { __builtin_prefetch(line, 0, 2); }
 
 // Leaves the total of sums[i] in lane i of sums[0].
 template <class L, int kHalf = L::kLanes / 2, int... kLane>
@@ -67,12 +72,17 @@ TERCET_INLINE inline void fold(typename L::Lanes* sums,
 }
 
 template <class L>
-TERCET_INLINE inline void dot_tile(const Panel& a, const Panel& b, const Panel& c, int row,
+TERCET_INLINE inline void dot_tile(const Panel& a, const RowList& b, const Panel& c, int row,
                                    int column) {
   constexpr int kColumns = L::kLanes / kTileRows;
   typename L::Lanes sums[L::kLanes] = {};
-  const float *a_rows = a[row], *b_rows = b[column];
+  const float *a_rows = a[row], *b_rows[kColumns];
+  TERCET_UNROLL
+  for (int j = 0; j < kColumns; ++j) b_rows[j] = b[std::min(column + j, b.rows - 1)];
+  // The tiles down a column share the fetching of the next column's rows of b.
+  const float* upcoming = b[std::min(column + kColumns + row / kTileRows % kColumns, b.rows - 1)];
   for (int k = 0; k < a.columns; k += L::kLanes) {
+    prefetch_to_l2(upcoming + k);
     TERCET_UNROLL
     for (int i = 0; i < kTileRows; ++i) {
       typename L::Lanes a_part = L::at(a_rows + i * a.stride + k);
@@ -81,7 +91,7 @@ TERCET_INLINE inline void dot_tile(const Panel& a, const Panel& b, const Panel& 
 #endif
       TERCET_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        sums[i * kColumns + j] += a_part * L::at(b_rows + j * b.stride + k);
+        sums[i * kColumns + j] += a_part * L::at(b_rows[j] + k);
       }
     }
   }
@@ -94,87 +104,189 @@ TERCET_INLINE inline void dot_tile(const Panel& a, const Panel& b, const Panel& 
   }
 }
 
-// The left operand of an outer tile.
-struct Strided {
+// A panel read as its transpose.
+struct Transposed {
   const float* data;
-  int64_t rows;
-  int64_t row_stride;
-  int64_t column_stride;
+  int rows;
+  int64_t stride;
+
+  const float* operator[](int row) const { return data + row; }
 };
 
-// Covers b's columns from `column` on with tiles of kVectors, then the rest with narrower ones.
-// The slice of b under a tile stays in L1 while the tile moves down a. `c(row)` locates a row of
-// the result, which is fetched while the tile computes, and `add(to, sum, column)` is the epilogue.
-template <class L, int kVectors = L::kVectors, class Locate, class Add>
-TERCET_INLINE inline void outer_tiles(Strided a, Panel b, Locate c, Add add, int column = 0) {
-  for (; column + (kVectors - 1) * L::kLanes < b.columns; column += kVectors * L::kLanes) {
-    for (int row = 0; row < a.rows; row += kTileRows) {
+// Adds steps `first` to `last` of the summed dimension to an outer tile.
+template <class L, int kRows, int kVectors, class Left, class Right>
+TERCET_INLINE inline void accumulate(typename L::Lanes (&sums)[kRows][kVectors],
+                                     const float* const* a_rows, const Left& a, const Right& b,
+                                     int column, int64_t first, int64_t last) {
+  int64_t a_step = 1;
+  if constexpr (std::is_same_v<Left, Transposed>) a_step = a.stride;
+#pragma GCC unroll 1
+  for (int64_t k = first; k < last; ++k) {
+    const float* b_row = b[k] + column;
+    asm("" : "+r"(b_row));  // or GCC spends a register on the offset of each vector
+    TERCET_UNROLL
+    for (int i = 0; i < kRows; ++i) {
       TERCET_UNROLL
-      for (int i = 0; i < kTileRows; ++i) {
-        const float* to = c(std::min<int>(row + i, a.rows - 1)) + column;
-        TERCET_UNROLL
-        for (int j = 0; j < kVectors * L::kLanes; j += kLineFloats) __builtin_prefetch(to + j);
-      }
-      typename L::Lanes sums[kTileRows][kVectors] = {};
-      const float *a_column = a.data + row * a.row_stride, *b_row = b.data + column;
-      for (const float* end = b[b.rows] + column; b_row != end;
-           a_column += a.column_stride, b_row += b.stride) {
-        TERCET_UNROLL
-        for (int i = 0; i < kTileRows; ++i) {
-          TERCET_UNROLL
-          for (int j = 0; j < kVectors; ++j) {
-            sums[i][j] += a_column[i * a.row_stride] * L::at(b_row + j * L::kLanes);
-          }
-        }
-      }
-      TERCET_UNROLL
-      for (int i = 0; i < kTileRows; ++i) {
-        if (row + i >= a.rows) break;
-        float* to = c(row + i) + column;
-        TERCET_UNROLL
-        for (int j = 0; j < kVectors; ++j) {
-          add(L::at(to + j * L::kLanes), sums[i][j], column + j * L::kLanes);
-        }
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] += a_rows[i][k * a_step] * L::at(b_row + j * L::kLanes);
       }
     }
   }
-  if constexpr (kVectors > 1) outer_tiles<L, kVectors - 1>(a, b, c, add, column);
 }
 
-constexpr auto kAdd = [](auto& to, const auto& sum, int /*column*/) TERCET_INLINE { to += sum; };
+// `c(row)` locates a row of the result, which is fetched while the tile computes, and
+// `finish(to, sum, row)` is the epilogue.
+template <class L, int kRows, int kVectors, class Left, class Right, class Locate, class Finish>
+TERCET_INLINE inline void outer_tile(const Left& a, const Right& b, const Locate& c,
+                                     const Finish& finish, int row, int column) {
+  const auto real = [&](int i) TERCET_INLINE { return std::min<int>(row + i, a.rows - 1); };
+  constexpr bool kListed = std::is_same_v<Left, RowList>;  // and so not padded
+  const float* a_rows[kRows];
+  TERCET_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    a_rows[i] = a[kListed ? real(i) : row + i];
+    const float* to = c(real(i)) + column;
+    TERCET_UNROLL
+    for (int j = 0; j < kVectors * L::kLanes; j += kLineFloats) __builtin_prefetch(to + j);
+  }
+  typename L::Lanes sums[kRows][kVectors] = {};
+  if constexpr (kListed) {
+    // Listed rows are far apart and cold, so the next tile's are fetched line by line.
+    for (int64_t k = 0; k < b.rows; k += kLineFloats) {
+      TERCET_UNROLL
+      for (int i = 0; i < kRows; ++i) prefetch_to_l2(a[real(kRows + i)] + k);
+      accumulate<L>(sums, a_rows, a, b, column, k, std::min<int64_t>(k + kLineFloats, b.rows));
+    }
+  } else {
+    accumulate<L>(sums, a_rows, a, b, column, 0, b.rows);
+  }
+  TERCET_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    if (row + i >= a.rows) break;
+    float* to = c(row + i) + column;
+    TERCET_UNROLL
+    for (int j = 0; j < kVectors; ++j) finish(L::at(to + j * L::kLanes), sums[i][j], row + i);
+  }
+}
+
+// Covers b's columns from `column` on with tiles of kVectors, then the rest with narrower ones.
+// The slice of b under a tile stays in cache while the tile moves down a.
+template <class L, int kRows = kTileRows, int kVectors = L::kSums / kRows, class Left, class Right,
+          class Locate, class Finish>
+TERCET_INLINE inline void outer_tiles(Left a, Right b, Locate c, Finish finish, int column = 0) {
+  for (; column + (kVectors - 1) * L::kLanes < b.columns; column += kVectors * L::kLanes) {
+    int row = 0;
+    if constexpr (kRows > kTileRows) {
+      for (; a.rows - row > kTileRows; row += kRows)
+        outer_tile<L, kRows, kVectors>(a, b, c, finish, row, column);
+    }
+    for (; row < a.rows; row += kTileRows) {
+      outer_tile<L, kTileRows, kVectors>(a, b, c, finish, row, column);
+    }
+  }
+  if constexpr (kVectors > 1) outer_tiles<L, kRows, kVectors - 1>(a, b, c, finish, column);
+}
+
+constexpr auto kSet = [](auto& to, const auto& sum, int /*row*/) TERCET_INLINE { to = sum; };
+constexpr auto kAdd = [](auto& to, const auto& sum, int /*row*/) TERCET_INLINE { to += sum; };
+
+// Transposes a square of vectors: swaps its off-diagonal quarters, then theirs, and so on.
+template <class L, int kHalf = L::kLanes / 2, int... kLane>
+TERCET_INLINE inline void flip(typename L::Lanes* rows,
+                               std::integer_sequence<int, kLane...> lanes) {
+  TERCET_UNROLL
+  for (int i = 0; i < L::kLanes; ++i) {
+    if (i & kHalf) continue;
+    const typename L::Lanes low = rows[i], high = rows[i + kHalf];
+    rows[i] =
+        __builtin_shufflevector(low, high, kLane + (kLane & kHalf ? L::kLanes - kHalf : 0)...);
+    rows[i + kHalf] =
+        __builtin_shufflevector(low, high, kLane + (kLane & kHalf ? L::kLanes : kHalf)...);
+  }
+  if constexpr (kHalf > 1) flip<L, kHalf / 2>(rows, lanes);
+}
 
 }  // namespace
 
-void multiply_transposed(Panel a, Panel b, Panel c) {
+void multiply_transposed(Panel a, RowList b, Panel c) {
   run([=]<class L>(L) TERCET_INLINE {
-    for (int row = 0; row < a.rows; row += kTileRows) {
-      for (int column = 0; column < b.rows; column += L::kLanes / kTileRows) {
-        dot_tile<L>(a, b, c, row, column);
+    constexpr int kColumns = L::kLanes / kTileRows;
+    for (int column = 0; column < b.rows; column += kColumns) {
+      for (int row = 0; row < a.rows; row += kTileRows) dot_tile<L>(a, b, c, row, column);
+    }
+  });
+}
+
+// Six rows, since b comes from L2 and a taller tile reads it less often.
+void multiply(RowList a, Panel b, Panel c) {
+  const auto locate = [c](int row) { return c[row]; };
+  run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, 6>(a, b, locate, kSet); });
+}
+
+void add_product(Panel a, RowList b, Panel c) {
+  const auto locate = [c](int row) { return c[row]; };
+  run([=]<class L>(L) TERCET_INLINE { outer_tiles<L>(a, b, locate, kAdd); });
+}
+
+void scatter_product(Panel a, Panel b, Panel c, const int* rows) {
+  const auto locate = [c, rows](int row) { return c[rows[row]]; };
+  run([=]<class L>(L) TERCET_INLINE {
+    outer_tiles<L>(Transposed{a.data, a.columns, a.stride}, b, locate, kAdd);
+  });
+}
+
+void add_rectified_rows(Panel a, Panel b, const float* weights, float* c) {
+  const auto locate = [c](int /*row*/) { return c; };
+  run([=]<class L>(L) TERCET_INLINE {
+    const auto add = [weights](auto& to, const auto& sum, int row) TERCET_INLINE {
+      const typename L::Lanes zero = {};
+      to += weights[row] * (sum < zero ? zero : sum);
+    };
+    outer_tiles<L>(a, b, locate, add);
+  });
+}
+
+// With x = n ln 2 + r, exp(x) is 2^n times a short series in r.
+void exponentiate(Panel s, float scale, const float* shifts) {
+  constexpr float kLn2High = 0x1.62e4p-1F;  // short, so that its multiples are exact
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  constexpr float kRounder = 0x1.8p23F + 127;    // a sum with it ends in the biased exponent of 2^n
+  constexpr float kLowest = -88, kHighest = 89;  // where 2^n becomes 0 and infinity
+  run([=]<class L>(L) TERCET_INLINE {
+    using Lanes = typename L::Lanes;
+    for (int row = 0; row < s.rows; ++row) {
+      for (int column = 0; column < s.columns; column += L::kLanes) {
+        Lanes x = scale * L::at(s[row] + column) - shifts[row];
+        x = x < kLowest ? kLowest : x;
+        x = x > kHighest ? kHighest : x;
+        const Lanes rounded = x * std::numbers::log2e_v<float> + kRounder, n = rounded - kRounder;
+        const Lanes r = x - n * kLn2High - n * kLn2Low;
+        Lanes series = r * (1.0F / 5040) + 1.0F / 720;
+        TERCET_UNROLL
+        for (const float factorial : {120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
+        const auto power = reinterpret_cast<typename L::Bits>(rounded) << 23;
+        L::at(s[row] + column) = series * reinterpret_cast<Lanes>(power);
       }
     }
   });
 }
 
-void add_product(Panel a, Panel b, Panel c) {
-  const auto locate = [c](int row) { return c[row]; };
-  run([=]<class L>(L)
-          TERCET_INLINE { outer_tiles<L>({a.data, a.rows, a.stride, 1}, b, locate, kAdd); });
-}
-
-void scatter_product(Panel a, Panel b, Panel c, const int* rows) {
-  const auto locate = [c, rows](int row) { return c[rows[row]]; };
-  run([=]<class L>(L)
-          TERCET_INLINE { outer_tiles<L>({a.data, a.columns, 1, a.stride}, b, locate, kAdd); });
-}
-
-void add_rectified_product(Panel a, Panel b, const float* weights, Panel c) {
-  const auto locate = [c](int row) { return c[row]; };
+void transpose(Panel from, Panel to) {
   run([=]<class L>(L) TERCET_INLINE {
-    const auto add = [weights](auto& to, const auto& sum, int column) TERCET_INLINE {
-      const typename L::Lanes zero = {};
-      to += L::at(weights + column) * (sum < zero ? zero : sum);
-    };
-    outer_tiles<L>({a.data, a.rows, a.stride, 1}, b, locate, add);
+    for (int row = 0; row < from.rows; row += L::kLanes) {
+      for (int column = 0; column < from.columns; column += L::kLanes) {
+        typename L::Lanes square[L::kLanes];
+        TERCET_UNROLL
+        for (int i = 0; i < L::kLanes; ++i) {
+          square[i] = L::at(from[std::min<int>(row + i, from.rows - 1)] + column);
+        }
+        flip<L>(square, std::make_integer_sequence<int, L::kLanes>{});
+        TERCET_UNROLL
+        for (int i = 0; i < L::kLanes; ++i) {
+          if (column + i < from.columns) L::at(to[column + i] + row) = square[i];
+        }
+      }
+    }
   });
 }
 

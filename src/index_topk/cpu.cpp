@@ -1,15 +1,21 @@
-// One thread takes a block of neighbouring queries, transposed so that each has a vector lane, and
-// sweeps the keys that they see in chunks. Each head is one product, whose epilogue applies the
-// ReLU and the weight and adds to the chunk's scores.
+// One thread takes a block of neighbouring queries and sweeps the keys that they see in chunks,
+// transposed so that each key has a vector lane. Each query is one product with its heads as rows,
+// whose epilogue applies the ReLU and the weights and sums the rows.
 //
 // Each query keeps a shortlist, in index order, of the keys that beat its k-th best so far. When
 // the list fills, a bisection on the scores' ranks finds the new k-th best and the rest are
 // dropped.
+#include <array>
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <utility>
 
-#include "cpu/key_chunks.h"
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "cpu/convert.h"
 #include "cpu/products.h"
 #include "cpu/tasks.h"
 #include "index_topk/params.h"
@@ -21,11 +27,25 @@ using namespace cpu;
 
 constexpr int kBlockQueries = 64;
 
+// A chunk stays in L2. The block's queries may not, so each must meet many keys once it is fetched.
+constexpr int kSweepKeys = 384;
+
 // The inverse of rank_of().
 float score_of(uint32_t rank) {
   constexpr uint32_t kSign = 0x80000000U;
   return std::bit_cast<float>(rank >= kSign ? rank - kSign : kSign | (kSign - rank));
 }
+
+#ifdef __AVX2__
+// For each mask of eight lanes, the lanes that it sets, a byte each.
+constexpr auto kSetLanes = [] {
+  std::array<uint64_t, 256> table{};
+  for (unsigned mask = 1; mask < table.size(); ++mask) {
+    table[mask] = table[mask & (mask - 1)] << 8 | std::countr_zero(mask);
+  }
+  return table;
+}();
+#endif
 
 struct Shortlist {
   uint32_t* ranks;
@@ -33,10 +53,30 @@ struct Shortlist {
   int64_t size = 0;
   uint32_t bar = 0;  // what a later key must beat; every rank is above 0
 
-  void offer(int key, uint32_t rank) {
-    ranks[size] = rank;
-    keys[size] = key;
-    size += rank > bar;
+  // Appends the entries that beat `floor`. They may lie in this list, from its end on.
+  void append(const uint32_t* new_ranks, const int* new_keys, int64_t count, uint32_t floor) {
+    int64_t i = 0, end = size;
+#ifdef __AVX2__
+    using Eight = uint32_t __attribute__((vector_size(32), aligned(4), may_alias));
+    for (; i + 8 <= count; i += 8) {
+      const auto beats = *reinterpret_cast<const Eight*>(new_ranks + i) > floor;
+      const unsigned mask = _mm256_movemask_ps(std::bit_cast<__m256>(beats));
+      const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadu_si64(&kSetLanes[mask]));
+      const auto pack = [lanes](const void* from, void* to) {
+        const __m256i all = _mm256_loadu_si256(static_cast<const __m256i_u*>(from));
+        _mm256_storeu_si256(static_cast<__m256i_u*>(to), _mm256_permutevar8x32_epi32(all, lanes));
+      };
+      pack(new_ranks + i, ranks + end);
+      pack(new_keys + i, keys + end);
+      end += std::popcount(mask);
+    }
+#endif
+    for (; i < count; ++i) {
+      const uint32_t rank = ranks[end] = new_ranks[i];
+      keys[end] = new_keys[i];
+      end += rank > floor;
+    }
+    size = end;
   }
 
   [[nodiscard]] int count_from(uint32_t rank) const {
@@ -57,15 +97,12 @@ struct Shortlist {
       if (count == topk) break;
     }
     // Either exactly topk reach the bar, or the first few of those on it make up the number.
-    int ties = above == topk ? topk : topk - above, kept = 0;
-    for (int i = 0; i < size; ++i) {
-      const uint32_t rank = ranks[i];
-      ranks[kept] = rank;
-      keys[kept] = keys[i];
-      ties -= rank == bar;
-      kept += static_cast<int>(rank > bar) | (static_cast<int>(rank == bar) & (ties >= 0));
+    if (above < topk) {
+      for (int i = 0, ties = topk - above; i < size; ++i) {
+        if (ranks[i] == bar && --ties < 0) ranks[i] = 0;
+      }
     }
-    size = kept;
+    append(ranks, keys, std::exchange(size, 0), bar - 1);
   }
 };
 
@@ -73,11 +110,11 @@ class Worker {
  public:
   Worker(const Params& p, Launch& scratch)
       : p_(p),
-        capacity_(std::min<int64_t>(int64_t{4} * p.topk, p.selection.keys) + kChunkKeys),
-        q_(Panel::take(scratch, int64_t{p.heads} * p.width, kBlockQueries)),
-        weights_(Panel::take(scratch, p.heads, kBlockQueries)),
-        k_(Panel::take(scratch, kChunkKeys, p.width)),
-        scores_(Panel::take(scratch, kChunkKeys, kBlockQueries)),
+        capacity_(std::min<int64_t>(int64_t{4} * p.topk, p.selection.keys) + kSweepKeys),
+        q_(Panel::take(scratch, int64_t{kBlockQueries} * p.heads + kTileRows, p.width)),
+        staged_(Panel::take(scratch, kLineFloats, p.width)),
+        k_(Panel::take(scratch, p.width, kSweepKeys)),
+        scores_(take_vector(scratch, kSweepKeys)),
         ranks_(scratch.take<uint32_t>(kBlockQueries * capacity_)),
         keys_(scratch.take<int>(kBlockQueries * capacity_)),
         order_(scratch.take<int>(capacity_)) {}
@@ -85,35 +122,30 @@ class Worker {
   void run(Token first) {
     queries_ = std::min(kBlockQueries, p_.queries.length - first.row);
     for (int i = 0; i < queries_; ++i) load(i, {first.batch, first.row + i});
-    transpose(first);
-    for (int key = next_visible(0); key < p_.selection.keys; key = next_visible(key + kChunkKeys)) {
-      score(first.batch, key);
-      for (int i = 0; i < queries_; ++i) select(i, key);
+    int end = 0;
+    for (const KeyList& range : std::span(visible_).first(queries_)) end = std::max(end, range.end);
+    for (int key = next_visible(0); key < end; key = next_visible(key + kSweepKeys)) {
+      load_keys({first.batch, key}, std::min(kSweepKeys, end - key));
+      for (int i = 0; i < queries_; ++i) sweep(i, {first.batch, first.row + i}, key);
     }
     for (int i = 0; i < queries_; ++i) store(i, {first.batch, first.row + i});
   }
 
  private:
-  [[nodiscard]] Panel transposed(int head) const {
-    return q_.slice(int64_t{head} * p_.width, p_.width).left(queries_);
-  }
+  [[nodiscard]] Panel q(int i) const { return q_.slice(int64_t{i} * p_.heads, p_.heads); }
 
   void load(int i, Token query) {
     visible_[i] = p_.selection[query];
     lists_[i] = {ranks_ + i * capacity_, keys_ + i * capacity_};
-    for (int g = 0; g < p_.heads; ++g) weights_[g][i] = p_.weights.at<const float>(query)[g];
+    Operand{p_.dtype, {p_.q}, {p_.width}}.load(query, q(i));
   }
 
-  // A head at a time, so that the transposition stays in L1. Borrows k.
-  void transpose(Token first) const {
-    static_assert(kBlockQueries <= kChunkKeys);
-    const Panel head = k_.top(queries_);
-    for (int g = 0; g < p_.heads; ++g) {
-      Operand{p_.dtype, {p_.q}, {p_.width}}.load_run(first, g, head);
-      const Panel q = transposed(g);
-      for (int d = 0; d < p_.width; ++d) {
-        for (int i = 0; i < head.rows; ++i) q[d][i] = head[i][d];
-      }
+  // A few keys at a time, so that the copy that is transposed stays in L1.
+  void load_keys(Token first, int count) const {
+    for (int column = 0; column < count; column += kLineFloats) {
+      const Panel keys = staged_.top(std::min(kLineFloats, count - column));
+      Operand{p_.dtype, {p_.k}, {p_.width}}.load_run({first.batch, first.row + column}, keys);
+      transpose(keys, k_.from_column(column));
     }
   }
 
@@ -128,26 +160,25 @@ class Worker {
     return next;
   }
 
-  void score(int batch, int first_key) {
-    const Panel k = k_.top(std::min(kChunkKeys, p_.selection.keys - first_key));
-    Operand{p_.dtype, {p_.k}, {p_.width}}.load_run({batch, first_key}, 0, k);
-    scores_.clear();
-    for (int g = 0; g < p_.heads; ++g) {
-      add_rectified_product(k, transposed(g), weights_[g], scores_);
-    }
-    for (int key = 0; key < kChunkKeys; ++key) {
-      std::transform(scores_[key], scores_[key] + kBlockQueries, chunk_ranks_[key].data(), rank_of);
-    }
-  }
+  // Scores the keys of the chunk that the query sees, and offers them to its shortlist.
+  void sweep(int i, Token query, int first_key) {
+    const int start = std::max(visible_[i].start - first_key, 0);
+    const int end = std::min(visible_[i].end - first_key, kSweepKeys);
+    if (start >= end) return;
+    const int column = start / kLineFloats * kLineFloats;
+    const Panel k = k_.left(end).from_column(column);
+    scores_ = 0;
+    add_rectified_rows(q(i), k, p_.weights.at<const float>(query), &scores_[column]);
 
-  void select(int i, int first_key) {
-    Shortlist list = lists_[i];
-    if (list.size + kChunkKeys > capacity_) list.keep_best(p_.topk);
-    const int end = std::min(visible_[i].end, first_key + kChunkKeys);
-    for (int key = std::max(visible_[i].start, first_key); key < end; ++key) {
-      list.offer(key, chunk_ranks_[key - first_key][i]);
+    std::array<uint32_t, kSweepKeys> ranks;
+    std::array<int, kSweepKeys> keys;
+    for (int j = start; j < end; ++j) {
+      ranks[j] = rank_of(scores_[j]);
+      keys[j] = first_key + j;
     }
-    lists_[i] = list;
+    Shortlist& list = lists_[i];
+    if (list.size + end - start > capacity_) list.keep_best(p_.topk);
+    list.append(&ranks[start], &keys[start], end - start, list.bar);
   }
 
   void store(int i, Token query) {
@@ -170,11 +201,11 @@ class Worker {
 
   const Params& p_;
   int64_t capacity_;  // of a shortlist
-  Panel q_, weights_, k_, scores_;
+  Panel q_, staged_, k_;
+  Vector scores_;
   uint32_t* ranks_;
   int *keys_, *order_;
   int queries_ = 0;
-  std::array<std::array<uint32_t, kBlockQueries>, kChunkKeys> chunk_ranks_{};
   std::array<KeyList, kBlockQueries> visible_{};
   std::array<Shortlist, kBlockQueries> lists_{};
 };

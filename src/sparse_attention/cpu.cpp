@@ -9,6 +9,7 @@
 
 #include "cpu/key_gradient.h"
 #include "cpu/products.h"
+#include "cpu/query_product.h"
 #include "cpu/tasks.h"
 #include "sparse_attention/params.h"
 
@@ -31,6 +32,7 @@ class Forward {
   Forward(const ForwardParams& p, Launch& scratch)
       : p_(p),
         chunks_(scratch, p.dtype, p.widths),
+        q_times_(scratch, p.heads, p.widths.total()),
         q_(Panel::take(scratch, p.heads, p.widths.total())),
         s_(Panel::take(scratch, p.heads, kChunkKeys)),
         out_(Panel::take(scratch, p.heads, p.widths.latent)),
@@ -39,6 +41,7 @@ class Forward {
 
   void run(Token query) {
     Operand{p_.dtype, p_.q, p_.widths}.load(query, q_);
+    q_times_.set(q_);
     out_.clear();
     for (int h = 0; h < p_.heads; ++h) max_[h] = p_.sinks ? p_.sinks[h] : -Limits::infinity();
     sum_ = 1;  // the sink's share, which the first key cancels if the sink is -inf
@@ -54,7 +57,7 @@ class Forward {
  private:
   void attend(const KeyChunk& chunk) {
     const Panel s = s_.left(chunk.size());
-    multiply_transposed(q_, chunk.k, s);
+    q_times_(chunk.k, s);
     for (int h = 0; h < p_.heads; ++h) {
       const float max = std::max((p_.scale * s.row(h)).maxCoeff(), Limits::lowest());
       if (max > max_[h]) {
@@ -63,9 +66,9 @@ class Forward {
         sum_[h] *= decay;
         max_[h] = max;
       }
-      s.row(h) = (p_.scale * s.row(h) - max_[h]).exp();
-      sum_[h] += s.row(h).sum();
     }
+    exponentiate(s, p_.scale, max_.data());
+    for (int h = 0; h < p_.heads; ++h) sum_[h] += s.row(h).sum();
     add_product(s, chunk.k.left(p_.widths.latent), out_);
   }
 
@@ -84,6 +87,7 @@ class Forward {
 
   const ForwardParams& p_;
   KeyChunks chunks_;
+  QueryProduct q_times_;
   Panel q_, s_, out_;
   Vector max_, sum_;
 };
@@ -155,8 +159,8 @@ class Backward {
     const Panel ds = both.top(p_.heads), p = both.slice(p_.heads, p_.heads);
     multiply_transposed(d_out(), chunk.k, ds);  // first, since its padding rows reach into p
     multiply_transposed(q(), chunk.k, p);
+    exponentiate(p, p_.scale, lse);
     for (int h = 0; h < p_.heads; ++h) {
-      p.row(h) = (p_.scale * p.row(h) - lse[h]).exp();
       ds.row(h) = p_.scale * p.row(h) * (ds.row(h) - delta_[h]);
     }
     add_product(ds, chunk.k, d_q_);
