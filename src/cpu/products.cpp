@@ -104,6 +104,9 @@ TERCET_INLINE inline void dot_tile(const Panel& a, const RowList& b, const Panel
   }
 }
 
+// For a b that comes from L2, which a taller tile reads less often.
+constexpr int kTallRows = 6;
+
 // A panel read as its transpose.
 struct Transposed {
   const float* data;
@@ -141,6 +144,7 @@ TERCET_INLINE inline void outer_tile(const Left& a, const Right& b, const Locate
                                      const Finish& finish, int row, int column) {
   const auto real = [&](int i) TERCET_INLINE { return std::min<int>(row + i, a.rows - 1); };
   constexpr bool kListed = std::is_same_v<Left, RowList>;  // and so not padded
+  static_assert(kRows == kTileRows || !std::is_same_v<Left, Panel>, "past the padding");
   const float* a_rows[kRows];
   TERCET_UNROLL
   for (int i = 0; i < kRows; ++i) {
@@ -217,10 +221,9 @@ void multiply_transposed(Panel a, RowList b, Panel c) {
   });
 }
 
-// Six rows, since b comes from L2 and a taller tile reads it less often.
 void multiply(RowList a, Panel b, Panel c) {
   const auto locate = [c](int row) { return c[row]; };
-  run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, 6>(a, b, locate, kSet); });
+  run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, kTallRows>(a, b, locate, kSet); });
 }
 
 void add_product(Panel a, RowList b, Panel c) {
@@ -229,10 +232,14 @@ void add_product(Panel a, RowList b, Panel c) {
 }
 
 void scatter_product(Panel a, Panel b, Panel c, const int* rows) {
+  constexpr int kDeep = 128;  // from this many rows on, a slice of b leaves L1
+  const Transposed left{a.data, a.columns, a.stride};
   const auto locate = [c, rows](int row) { return c[rows[row]]; };
-  run([=]<class L>(L) TERCET_INLINE {
-    outer_tiles<L>(Transposed{a.data, a.columns, a.stride}, b, locate, kAdd);
-  });
+  if (b.rows < kDeep) {
+    run([=]<class L>(L) TERCET_INLINE { outer_tiles<L>(left, b, locate, kAdd); });
+  } else {
+    run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, kTallRows>(left, b, locate, kAdd); });
+  }
 }
 
 void add_rectified_rows(Panel a, Panel b, const float* weights, float* c) {
@@ -253,7 +260,7 @@ void exponentiate(Panel s, float scale, const float* shifts) {
   constexpr float kRounder = 0x1.8p23F + 127;    // a sum with it ends in the biased exponent of 2^n
   constexpr float kLowest = -88, kHighest = 89;  // where 2^n becomes 0 and infinity
   run([=]<class L>(L) TERCET_INLINE {
-    using Lanes = typename L::Lanes;
+    using Lanes = L::Lanes;
     for (int row = 0; row < s.rows; ++row) {
       for (int column = 0; column < s.columns; column += L::kLanes) {
         Lanes x = scale * L::at(s[row] + column) - shifts[row];
@@ -264,7 +271,7 @@ void exponentiate(Panel s, float scale, const float* shifts) {
         Lanes series = r * (1.0F / 5040) + 1.0F / 720;
         TERCET_UNROLL
         for (const float factorial : {120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
-        const auto power = reinterpret_cast<typename L::Bits>(rounded) << 23;
+        const auto power = reinterpret_cast<L::Bits>(rounded) << 23;
         L::at(s[row] + column) = series * reinterpret_cast<Lanes>(power);
       }
     }
