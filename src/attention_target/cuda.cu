@@ -8,11 +8,14 @@ namespace {
 using namespace gpu;
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, kTileBlocks) target(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kTileThreads, kTileBlocks)
+    target(const __grid_constant__ Params p) {
   __shared__ TileStorage shared;
   const Token query = p.queries[block_index()];
   const KeyList list = p.keys.selection[query];
-  const auto probability = [&](float lse, float dot) { return ex2((p.scale * dot - lse) * kLog2E); };
+  const auto probability = [&](float lse, float dot) {
+    return ex2((p.scale * dot - lse) * kLog2E);
+  };
   write_slots(list, 0, list.slots, p.target.at<float>(query), [&](const int* keys) {
     const float sum = sum_over_heads<T>(p.q, p.keys.rows, p.widths, query, p.heads,
                                         p.lse.at<float>(query), keys, shared, probability);

@@ -63,6 +63,7 @@ struct Rows {
 
   template <class T>
   [[nodiscard]] TERCET_HOST_DEVICE T* at(Token token, int head = 0) const {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): absent rows have no strides
     return static_cast<T*>(data) + token.batch * batch_stride + token.row * row_stride +
            head * head_stride;
   }

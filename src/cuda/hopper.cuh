@@ -32,9 +32,6 @@ TERCET_DEVICE void setmaxnreg() {
 // Orders ordinary and cp.async writes to shared memory before wgmma's reads of it.
 TERCET_DEVICE void fence_proxy_async() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
-#ifndef X_FENCE
-#define X_FENCE fence_proxy_async()
-#endif
 TERCET_DEVICE void prefetch_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -80,7 +77,11 @@ class Barrier {
   uint64_t state_;
 };
 
-// Hardware barriers between two warpgroups. Number 0 belongs to __syncthreads.
+// Hardware barriers within one warpgroup, or between two. Number 0 belongs to __syncthreads.
+TERCET_DEVICE void warpgroup_sync(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kWarpgroupThreads) : "memory");
+}
+
 TERCET_DEVICE void pair_sync(int number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(2 * kWarpgroupThreads) : "memory");
 }

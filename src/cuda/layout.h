@@ -28,6 +28,24 @@ TERCET_HOST_DEVICE constexpr uint32_t descriptor_low(uint32_t address) {
 }
 inline constexpr uint32_t kDescriptorHigh = (8 * kPanelRowBytes >> 4) | 1U << 30;
 
+// A position in a ring of buffers, and the phase of that buffer's barriers.
+template <int kSize>
+struct Cursor {
+  int index = 0;
+  int phase = 0;
+
+  TERCET_HOST_DEVICE constexpr Cursor& operator++() {
+    const bool wraps = index == kSize - 1;
+    index = wraps ? 0 : index + 1;
+    phase ^= wraps ? 1 : 0;
+    return *this;
+  }
+
+  [[nodiscard]] TERCET_HOST_DEVICE constexpr int previous_index() const {
+    return (index == 0 ? kSize : index) - 1;
+  }
+};
+
 // A warp holds 16 rows of an accumulator. These place a lane's element i, for wgmma and mma alike.
 TERCET_HOST_DEVICE constexpr int fragment_row(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
 TERCET_HOST_DEVICE constexpr int fragment_column(int lane, int i) {

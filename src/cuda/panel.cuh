@@ -87,7 +87,8 @@ template <class T, Into kInto = Into::kAdd, int kCount, bool kDownA, bool kDownB
 TERCET_DEVICE void multiply(float (&d)[kCount], Operand<kDownA> a, Operand<kDownB> b) {
   wgmma<T, kInto == Into::kAdd, kDownA, kDownB>(d, a.step(0), b.step(0));
 #pragma unroll
-  for (int step = 1; step < 4; ++step) wgmma<T, true, kDownA, kDownB>(d, a.step(step), b.step(step));
+  for (int step = 1; step < 4; ++step)
+    wgmma<T, true, kDownA, kDownB>(d, a.step(step), b.step(step));
 }
 
 template <class T, Into kInto = Into::kAdd, bool kDownB>

@@ -56,10 +56,10 @@ TERCET_DEVICE Fragment ldmatrix(uint32_t address) {
 // d[0..3] += a b, for a 16 x 8 result.
 template <class T>
 TERCET_DEVICE void mma(float* d, const Fragment& a, uint32_t b0, uint32_t b1) {
-#define TERCET_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
+#define TERCET_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, bf16>) {
     TERCET_MMA("bf16");

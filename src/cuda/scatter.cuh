@@ -96,13 +96,7 @@ class KeyUpdate {
   static TERCET_DEVICE float scale(const KeySums& sums) { return kFixedPoint ? *sums.scale : 1.0F; }
 
  private:
-#ifndef X_SHARED
-#define X_SHARED 2
-#endif
-#ifndef X_SHARED_FIXED
-#define X_SHARED_FIXED 4
-#endif
-  static constexpr int kSharedKeys = kFixedPoint ? X_SHARED_FIXED : X_SHARED;
+  static constexpr int kSharedKeys = kFixedPoint ? 4 : 2;
 
   static TERCET_DEVICE auto to_sum(float x) {
     if constexpr (kFixedPoint) {

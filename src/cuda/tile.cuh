@@ -33,11 +33,13 @@ struct Matrix {
 template <class T>
 TERCET_DEVICE Matrix<T> heads_of(const Rows& rows, Token query, int first_head, int heads,
                                  int width) {
-  return {rows.at<T>(query, first_head), rows.head_stride, min(heads - first_head, kTileRows), width};
+  return {rows.at<T>(query, first_head), rows.head_stride, min(heads - first_head, kTileRows),
+          width};
 }
 
 template <class T>
-TERCET_DEVICE Matrix<T> keys_of(const Rows& rows, int batch, const int* picks, int count, int width) {
+TERCET_DEVICE Matrix<T> keys_of(const Rows& rows, int batch, const int* picks, int count,
+                                int width) {
   return {rows.at<T>({batch, 0}), rows.row_stride, count, width, picks};
 }
 
@@ -121,8 +123,12 @@ class Tile {
     using B = Staged<T, kSumB, kTileColumns>;
     constexpr int kStages = TileStorage::kStages;
     const int steps = ceil_div(A::kDown ? a.rows : a.columns, A::kDepth);
-    const auto a_of = [&](int step) { return A{reinterpret_cast<T*>(shared.stages[step % kStages].a)}; };
-    const auto b_of = [&](int step) { return B{reinterpret_cast<T*>(shared.stages[step % kStages].b)}; };
+    const auto a_of = [&](int step) {
+      return A{reinterpret_cast<T*>(shared.stages[step % kStages].a)};
+    };
+    const auto b_of = [&](int step) {
+      return B{reinterpret_cast<T*>(shared.stages[step % kStages].b)};
+    };
 #pragma unroll 1
     for (int step = 1 - kStages; step < steps; ++step) {
       cp_async_wait<kStages - 2>();
@@ -163,7 +169,8 @@ class Tile {
       T left, right;
     };
     for_each_pair([&](int row, int column, float left, float right) {
-      *reinterpret_cast<Pair*>(to + row * pitch + column) = {static_cast<T>(left), static_cast<T>(right)};
+      *reinterpret_cast<Pair*>(to + row * pitch + column) = {static_cast<T>(left),
+                                                             static_cast<T>(right)};
     });
   }
 
@@ -183,7 +190,8 @@ class Tile {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float* v = &values_[i / 8][i % 8 * 4];
-      reinterpret_cast<float4*>(scratch)[i * kTileThreads + thread_index()] = {v[0], v[1], v[2], v[3]};
+      reinterpret_cast<float4*>(scratch)[i * kTileThreads + thread_index()] = {v[0], v[1], v[2],
+                                                                               v[3]};
     }
   }
 

@@ -121,14 +121,15 @@ TERCET_DEVICE int used_slots(const KeyList& list) {
   return 0;
 }
 
-// Calls visit(x...) with each element, as fp32, of equally long vectors that a warp shares.
-template <class T, class Visit, class... More>
+// Calls visit(x...) with each element, as fp32, of equally long vectors that kLanes lanes share.
+template <int kLanes = kWarpThreads, class T, class Visit, class... More>
 TERCET_DEVICE void for_each_element(int count, Visit visit, const T* first, const More*... more) {
   constexpr int kPerLoad = 16 / sizeof(T);
   struct alignas(16) Vector {
     T elements[kPerLoad];
   };
-  const auto addresses = (reinterpret_cast<uintptr_t>(first) | ... | reinterpret_cast<uintptr_t>(more));
+  const auto addresses =
+      (reinterpret_cast<uintptr_t>(first) | ... | reinterpret_cast<uintptr_t>(more));
   const int vectors = addresses % 16 == 0 ? count / kPerLoad : 0;
   const auto visit_all = [&](const auto... loaded) {
 #pragma unroll
@@ -140,11 +141,14 @@ TERCET_DEVICE void for_each_element(int count, Visit visit, const T* first, cons
     memcpy(static_cast<void*>(&vector), &bits, sizeof bits);
     return vector;
   };
-#pragma unroll 2
-  for (int i = lane_index(); i < vectors; i += kWarpThreads) {
+  const int lane = lane_index() % kLanes;
+  constexpr int kLoadsInFlight = kLanes == kWarpThreads ? 2 : 8;
+#pragma unroll kLoadsInFlight
+  for (int i = lane; i < vectors; i += kLanes) {
     visit_all(load(first, i), load(more, i)...);
   }
-  for (int i = vectors * kPerLoad + lane_index(); i < count; i += kWarpThreads) {
+#pragma unroll 1
+  for (int i = vectors * kPerLoad + lane; i < count; i += kLanes) {
     visit(static_cast<float>(first[i]), static_cast<float>(more[i])...);
   }
 }

@@ -8,7 +8,8 @@ namespace {
 using namespace gpu;
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, 4) scores(const __grid_constant__ Params p, Slab slab) {
+__global__ void __launch_bounds__(kTileThreads, 4)
+    scores(const __grid_constant__ Params p, Slab slab) {
   const int row = slab.block_first_row(), chunk = slab.block_first_key();
   const Token query = slab.query(row);
   const KeyList keys = p.selection[query];

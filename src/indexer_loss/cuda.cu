@@ -13,7 +13,8 @@ using namespace gpu;
 constexpr int kChunkValues = kTileRows * Chunk::kSlots;
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads, 4) forward(const __grid_constant__ ForwardParams p) {
+__global__ void __launch_bounds__(kTileThreads, 4)
+    forward(const __grid_constant__ ForwardParams p) {
   const Token query = p.queries[block_index()];
   const KeyList list = p.selection[query];
   write_index_scores<T>(p, query, list, 0, list.slots, p.d_scores.at<float>(query));

@@ -30,7 +30,8 @@ struct Scratch {
 
   static Scratch take(Launch& launch, int64_t blocks, bool backward, int result_tiles) {
     return {launch.take<float>(backward ? 0 : blocks * kChunkValues),
-            launch.take<T>(blocks * kChunkValues), launch.take<T>(backward ? blocks * kChunkValues : 0),
+            launch.take<T>(blocks * kChunkValues),
+            launch.take<T>(backward ? blocks * kChunkValues : 0),
             launch.take<float>(blocks * result_tiles * Tile::kValues), result_tiles};
   }
 
@@ -46,12 +47,13 @@ struct ChunkInfo {
   bool first, last;
 };
 
-// Calls visit(item, chunk) for each chunk of each of the block's items. An item without keys has one
-// empty chunk, whose products write its zeros.
+// Calls visit(item, chunk) for each chunk of each of the block's items. An item without keys has
+// one empty chunk, whose products write its zeros.
 template <class Visit>
 TERCET_DEVICE void for_each_chunk(const Inputs& p, const UsedSlots* all_used, Chunk& chunk,
                                   Visit visit) {
-  for (int64_t number = block_index(); number < Item::count(p.queries, p.heads); number += gridDim.x) {
+  for (int64_t number = block_index(); number < Item::count(p.queries, p.heads);
+       number += gridDim.x) {
     const Item item(p.queries, p.heads, static_cast<int>(number));
     const UsedSlots used = all_used[item.index];
     const int chunks = max(used.pieces(Chunk::kSlots), 1);
@@ -95,7 +97,8 @@ TERCET_DEVICE void update_softmax(const float* logits, int count, T* p, float& m
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
-    forward(const __grid_constant__ ForwardParams p, const UsedSlots* used, Scratch<T> all_scratch) {
+    forward(const __grid_constant__ ForwardParams p, const UsedSlots* used,
+            Scratch<T> all_scratch) {
   __shared__ Storage shared;
   float *max = shared.statistics[0], *sum = shared.statistics[1], *rescale = shared.statistics[2];
   const Scratch<T> scratch = all_scratch.of_block();
@@ -144,7 +147,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
       });
       out.store_heads<T>(p.out, item.query, item.first_head, p.heads, channel, width);
       if (!p.residual) continue;
-      out.for_each([](int /*row*/, int /*column*/, float& value) { value = rounding_residual<T>(value); });
+      out.for_each(
+          [](int /*row*/, int /*column*/, float& value) { value = rounding_residual<T>(value); });
       out.store_heads<T>(p.residual, item.query, item.first_head, p.heads, channel, width);
     }
     if (const int row = thread_index(); chunk.last && row < heads) {
@@ -155,25 +159,30 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
 
 // Writes a chunk's p and ds to the block's scratch.
 template <class T>
-TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, const float* deltas, const Item& item,
+TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, float* deltas, const Item& item,
                                   ChunkInfo chunk, const Scratch<T>& scratch, Storage& shared) {
   float *lse_log2 = shared.statistics[0], *delta = shared.statistics[1];
-  if (const int row = thread_index(); row < kTileRows) {
-    const int head = min(item.first_head + row, p.heads - 1);
-    lse_log2[row] = p.lse.at<float>(item.query)[head] * kLog2E;
-    delta[row] = deltas[item.index * p.heads + head];
+  if (chunk.first) {
+    const int row = thread_index() / 2, head = min(item.first_head + row, p.heads - 1);
+    const float found = head_delta<T, 2>(p, item.query, head, p.widths.latent);
+    if (lane_index() % 2 == 0) {
+      lse_log2[row] = p.lse.at<float>(item.query)[head] * kLog2E;
+      delta[row] = found;
+      if (head == item.first_head + row) deltas[item.index * p.heads + head] = found;
+    }
   }
   const SplitRows& k = p.sets[chunk.set].rows;
   for (int slot = 0; slot < chunk.count; slot += kTileColumns) {
     const int* keys = shared.chunk.keys + slot;
-    Tile s = dot_products<T>(p.q, k, p.widths, item.query, item.first_head, p.heads, keys, shared.tiles);
+    Tile s =
+        dot_products<T>(p.q, k, p.widths, item.query, item.first_head, p.heads, keys, shared.tiles);
     s.for_each([&](int row, int column, float& value) {
       value = keys[column] < 0 ? 0 : ex2(value * (p.scale * kLog2E) - lse_log2[row]);
     });
     s.store(scratch.p + slot, Chunk::kSlots);
 
-    Tile d = dot_products<T>({p.d_out}, k, {p.widths.latent, 0}, item.query, item.first_head, p.heads,
-                             keys, shared.tiles);
+    Tile d = dot_products<T>({p.d_out}, k, {p.widths.latent, 0}, item.query, item.first_head,
+                             p.heads, keys, shared.tiles);
     d.for_each([&](int row, int column, float& value) {
       const auto probability = static_cast<float>(scratch.p[row * Chunk::kSlots + slot + column]);
       value = p.scale * probability * (value - delta[row]);
@@ -185,8 +194,8 @@ TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, const float* deltas, 
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
-    backward(const __grid_constant__ BackwardParams p, const __grid_constant__ BackwardScratch common,
-             Scratch<T> all_scratch) {
+    backward(const __grid_constant__ BackwardParams p,
+             const __grid_constant__ BackwardScratch common, Scratch<T> all_scratch) {
   __shared__ Storage shared;
   const Scratch<T> scratch = all_scratch.of_block();
   const int* keys = shared.chunk.keys;
@@ -202,7 +211,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
 #pragma unroll 1
     for (int rope = 0; rope < 2; ++rope) {
       const int width = rope ? p.widths.rope : p.widths.latent, batch = item.query.batch;
-      const auto q = heads_of<T>(rope ? p.q.rope : p.q.latent, item.query, item.first_head, p.heads, width);
+      const auto q =
+          heads_of<T>(rope ? p.q.rope : p.q.latent, item.query, item.first_head, p.heads, width);
       const auto k = keys_of<T>(rope ? rows.rope : rows.latent, batch, keys, chunk.count, width);
       for (int channel = 0; channel < width; channel += kTileColumns, parked += Tile::kValues) {
         Tile dq;
@@ -218,9 +228,11 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
           Tile dk;
           dk.add<Sum::kDown, Sum::kDown>(ds.from(0, slot), q.from(0, channel), shared.tiles);
           if (!rope) {
-            dk.add<Sum::kDown, Sum::kDown>(weights.from(0, slot), d_out.from(0, channel), shared.tiles);
+            dk.add<Sum::kDown, Sum::kDown>(weights.from(0, slot), d_out.from(0, channel),
+                                           shared.tiles);
           }
-          dk.scatter(sums, batch, keys + slot, rope * sums.rope_column + channel, width - channel, 1);
+          dk.scatter(sums, batch, keys + slot, rope * sums.rope_column + channel, width - channel,
+                     1);
         }
       }
     }
@@ -233,7 +245,8 @@ void forward_cuda(const ForwardParams& p, Launch& launch) {
   auto* used = launch.take<UsedSlots>(p.queries.count());
   const int blocks = resident_blocks(launch, Item::count(p.queries, p.heads));
   with_float_type(p.dtype, [&]<class T>() {
-    const auto scratch = Scratch<T>::take(launch, blocks, false, ceil_div(p.widths.latent, kTileColumns));
+    const auto scratch =
+        Scratch<T>::take(launch, blocks, false, ceil_div(p.widths.latent, kTileColumns));
     if (launch.planning()) return;
     count_slots(p, launch, used);
     enqueue(launch, forward<T>, {blocks, kTileThreads}, p, used, scratch);

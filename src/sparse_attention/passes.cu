@@ -17,37 +17,18 @@ __global__ void __launch_bounds__(kPassThreads) find_used_slots(Inputs p, UsedSl
   if (lane_index() == 0) used[index] = found;
 }
 
-template <class T>
-__global__ void __launch_bounds__(kPassThreads) find_deltas(BackwardParams p, BackwardScratch scratch) {
-  if (warp_in_grid() >= int64_t{p.queries.count()} * p.heads) return;
-  const int row = static_cast<int>(warp_in_grid());
-  const int index = row / p.heads, head = row % p.heads;
-  const Token query = p.queries[index];
-  const T* d_out = p.d_out.at<T>(query, head);
-  const T* out = p.out.at<T>(query, head);
-  float sum = 0;
-  if (p.residual) {
-    for_each_element(
-        p.widths.latent, [&](float d, float o, float residual) { sum += d * (o + residual); },
-        d_out, out, p.residual.at<const T>(query, head));
-  } else {
-    for_each_element(p.widths.latent, [&](float d, float o) { sum += d * o; }, d_out, out);
-  }
-  sum = sum_lanes(sum);
-  if (lane_index() == 0) scratch.delta[row] = scratch.used[index].pieces(1) > 0 ? sum : 0;
-}
-
 // One block sums one head, in a fixed order.
-__global__ void __launch_bounds__(kPassThreads) sum_d_sinks(BackwardParams p, const float* deltas) {
+__global__ void __launch_bounds__(kPassThreads)
+    sum_d_sinks(BackwardParams p, BackwardScratch scratch) {
   using Reduce = cub::BlockReduce<float, kPassThreads>;
   __shared__ Reduce::TempStorage storage;
   const int head = block_index();
   float sum = 0;
 #pragma unroll 4
   for (int64_t index = thread_index(); index < p.queries.count(); index += kPassThreads) {
-    const float delta = deltas[index * p.heads + head];
+    const float delta = scratch.delta[index * p.heads + head];
     const float lse = p.lse.at<float>(p.queries[static_cast<int>(index)])[head];
-    sum -= delta == 0 ? 0 : expf(p.sinks[head] - lse) * delta;
+    sum -= scratch.used[index].pieces(1) == 0 ? 0 : expf(p.sinks[head] - lse) * delta;
   }
   sum = Reduce(storage).Sum(sum);
   if (thread_index() == 0) p.d_sinks[head] = sum;
@@ -70,11 +51,12 @@ __global__ void __launch_bounds__(kPassThreads)
 
 // A head's probabilities sum to at most 1, so it adds to no channel of any key more than
 //
-//   |scale| (|d_out|_1 max|v| + |delta|) max|q| + |d_out|_1.
+//   |d_out|_1 (2 |scale| max|v| max|q| + 1).
 //
 // Only live keys count, because padding may hold anything. One warp bounds one query.
 template <class T>
-__global__ void __launch_bounds__(kPassThreads) bound_sums(BackwardParams p, BackwardScratch scratch) {
+__global__ void __launch_bounds__(kPassThreads)
+    bound_sums(BackwardParams p, BackwardScratch scratch) {
   if (warp_in_grid() >= p.queries.count()) return;
   const int index = static_cast<int>(warp_in_grid());
   const Token query = p.queries[index];
@@ -93,8 +75,8 @@ __global__ void __launch_bounds__(kPassThreads) bound_sums(BackwardParams p, Bac
   double bound = 0;
   for (int head = 0; head < p.heads && used.pieces(1) > 0; ++head) {
     const double d_out = sum_magnitudes(p.d_out.at<const T>(query, head), p.widths.latent);
-    const double d_logits = d_out * largest_key + fabsf(scratch.delta[index * p.heads + head]);
-    bound += fabsf(p.scale) * d_logits * largest_channel<T>(p.q, p.widths, query, head) + d_out;
+    const double largest_q = largest_channel<T>(p.q, p.widths, query, head);
+    bound += d_out * (2 * largest_q * fabsf(p.scale) * largest_key + 1);
   }
   if (lane_index() == 0) scratch.fixed_point.bounds[index] = bound;
 }
@@ -119,22 +101,21 @@ BackwardScratch::BackwardScratch(const BackwardParams& p, Launch& launch)
 void BackwardScratch::prepare(const BackwardParams& p, const Launch& launch) const {
   const int queries = p.queries.count();
   count_slots(p, launch, used);
+  for (const KeySums& of_set : sums) of_set.clear(launch);
+  if (!launch.deterministic()) return;
   with_float_type(p.dtype, [&]<class T>() {
-    enqueue(launch, find_deltas<T>, warp_each(int64_t{queries} * p.heads), p, *this);
-    if (!launch.deterministic()) return;
     for (int set = 0; set < kKeySets; ++set) {
       enqueue(launch, find_key_magnitudes<T>, warp_each(sums[set].keys.count()), p.sets[set].rows,
               sums[set].keys, p.widths, key_magnitudes[set]);
     }
     enqueue(launch, bound_sums<T>, warp_each(queries), p, *this);
-    fixed_point.choose(launch, queries);
   });
-  for (const KeySums& of_set : sums) of_set.clear(launch);
+  fixed_point.choose(launch, queries);
 }
 
 void BackwardScratch::finish(const BackwardParams& p, const Launch& launch) const {
   for (int set = 0; set < kKeySets; ++set) sums[set].round_into(launch, p.d_keys[set], p.dtype);
-  if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kPassThreads}, p, delta);
+  if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kPassThreads}, p, *this);
 }
 
 }  // namespace tercet::sparse_attention

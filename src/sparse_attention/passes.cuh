@@ -27,10 +27,27 @@ struct alignas(8) UsedSlots {
 
 void count_slots(const Inputs& p, const Launch& launch, UsedSlots* used);
 
+// delta = d_out . out over the first `width` channels of a head. kLanes neighbouring lanes share
+// it.
+template <class T, int kLanes>
+TERCET_DEVICE float head_delta(const BackwardParams& p, Token query, int head, int width) {
+  const T* d_out = p.d_out.at<T>(query, head);
+  const T* out = p.out.at<T>(query, head);
+  float sum = 0;
+  if (p.residual) {
+    gpu::for_each_element<kLanes>(
+        width, [&](float d, float o, float residual) { sum += d * (o + residual); }, d_out, out,
+        p.residual.at<const T>(query, head));
+  } else {
+    gpu::for_each_element<kLanes>(width, [&](float d, float o) { sum += d * o; }, d_out, out);
+  }
+  return gpu::sum_lanes<kLanes>(sum);
+}
+
 // What a backward kernel needs beside its parameters.
 struct BackwardScratch {
   UsedSlots* used;
-  float* delta;  // d_out . out, [queries, heads]; 0 for a query without keys
+  float* delta;  // [queries, heads], which the kernel writes for each query that has keys
   float* key_magnitudes[kKeySets];
   gpu::FixedPoint fixed_point;
   gpu::KeySums sums[kKeySets];

@@ -49,6 +49,13 @@ def test_attention(gpu_backend, case, repeatable):
     check_attention(gpu_backend, inputs, reference_device="cpu", **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+def test_attention_with_several_items_for_a_block(gpu_backend):
+    inputs = attention_inputs(gpu_backend.device, heads=2, queries=150, slots=130)
+    check_attention(gpu_backend, inputs, reference_device="cpu")
+
+
 @named(ATTENTION)
 def test_target(gpu_backend, case):
     inputs = attention_inputs(gpu_backend.device, **{"queries": 3, "slots": 200} | case)

@@ -45,7 +45,8 @@ TERCET_DEVICE void load(const Params& p, const Work& work, Storage<kRope>& share
   using Copy = Gather<4>;
   for (int step = 0; step < work.scorers; ++step) {
     const int head = work.first_head + step * kPanelSide + Copy::row();
-    Copy::copy_split<kRope>(shared.tiles[step], head_row<const T>(p.q.latent, work.query, head, p.heads),
+    Copy::copy_split<kRope>(shared.tiles[step],
+                            head_row<const T>(p.q.latent, work.query, head, p.heads),
                             head_row<const T>(p.q.rope, work.query, head, p.heads));
     shared.full[step].arrive_after_copies();
   }
@@ -104,7 +105,7 @@ TERCET_DEVICE void score(const Params& p, const Work& work, Storage<kRope>& shar
     const auto k = across(shared.tiles[stage][0]);
     Accumulator<64> s;
     shared.full[stage].wait(step / kStages);
-    X_FENCE;
+    fence_proxy_async();
     begin();
     multiply<T, Into::kReplace>(s, q[0], k);
 #pragma unroll

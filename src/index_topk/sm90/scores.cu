@@ -90,8 +90,8 @@ TERCET_DEVICE void load(const Params& p, const Work& work, Storage& shared) {
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int stage = tile % kStages, key = work.first_key + tile * kPanelSide + Copy::row();
     shared.k_empty[stage].wait(tile / kStages - 1);
-    Copy::copy<kIndexerPanels>(
-        shared.k[stage], key_row<T>(p.k, work.first_query.batch, key < p.selection.keys ? key : -1));
+    Copy::copy<kIndexerPanels>(shared.k[stage], key_row<T>(p.k, work.first_query.batch,
+                                                           key < p.selection.keys ? key : -1));
     shared.k_full[stage].arrive_after_copies();
     if (tile == 0) load_q(1);
   }
@@ -111,7 +111,8 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
     const float* weight = pair_row<float, kHeads>(p, work, pair, p.weights, 1);
     weights[i] = weight ? *weight : 0;
   }
-  float* scores = slab.scores + (work.first_row + scorer * kQueries + lane_index() % 4) * slab.pitch +
+  float* scores = slab.scores +
+                  (work.first_row + scorer * kQueries + lane_index() % 4) * slab.pitch +
                   work.first_key + accumulator_row(0);
   shared.q_full[scorer].wait(0);
   if (scorer == 1) pair_arrive(kTurnBarrier);
@@ -121,7 +122,7 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
     const auto k = across(shared.k[stage][0]), q = across(shared.q[scorer][0][0]);
     Accumulator<kPairs> a;
     shared.k_full[stage].wait(tile / kStages);
-    X_FENCE;
+    fence_proxy_async();
     pair_sync(kTurnBarrier + scorer);
     begin();
     multiply<T, Into::kReplace>(a, k, q);

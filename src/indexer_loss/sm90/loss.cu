@@ -42,7 +42,8 @@ TERCET_DEVICE void for_each_tile(const IndexerParams& p, Token query, int first_
   Copy::copy<kIndexerPanels>(shared.q,
                              head_row<const T>(p.q, query, first_head + Copy::row(), p.heads));
 #pragma unroll
-  for (int tile = 0; tile < kStages; ++tile) keys[tile] = list.fetch(tile * kPanelSide + Copy::row());
+  for (int tile = 0; tile < kStages; ++tile)
+    keys[tile] = list.fetch(tile * kPanelSide + Copy::row());
 #pragma unroll
   for (int tile = 0; tile < kStages - 1; ++tile) gather(tile, list.filter(keys[tile]));
 
@@ -147,7 +148,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 2)
     finish(dk[0], dk[1], dq);
 #pragma unroll
     for (int panel = 0; panel < kIndexerPanels; ++panel) {
-      Update(dk[panel]).add_to(sums, sums.row(item.query.batch, key), panel * kPanelSide, dk_factor);
+      Update(dk[panel]).add_to(sums, sums.row(item.query.batch, key), panel * kPanelSide,
+                               dk_factor);
     }
   };
   for_each_tile<T>(p, item.query, item.first_head, used, shared, differentiate);

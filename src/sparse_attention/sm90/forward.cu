@@ -1,19 +1,19 @@
 // Sparse attention forward on Hopper: out = softmax(scale q k^T) v over gathered keys.
 //
-// One persistent block on each SM takes items of one query and 64 heads, 64 keys at a time. Its
-// four warpgroups form a pipeline, which runs on from one item into the next:
+// A block takes items of one query and 64 heads, 64 keys at a time. Its four warpgroups form a
+// pipeline, which runs on from one item into the next:
 //
-//   loader       gathers q, and key tiles into two stages, each in two halves     56 registers
-//   scorer       s = q k^T and the online softmax; publishes p                   136
-//   2 x mixer    out += p v for 256 channels each; writes out                    160
+//   loader       gathers q and the keys, half a tile at a time, into a ring      56 registers
+//   scorer       s = q k^T and the online softmax; publishes p                  136
+//   2 x mixer    out += p v for 256 channels each; writes out                   160
 //
-// While the mixers multiply one tile, the scorer works on the next. Shared memory holds q (72 KiB),
-// the stages (2 x 72) and p (8). Only p and the result are rounded to 16 bits.
-#include <algorithm>
-
-#include "cuda/launch.cuh"
-#include "cuda/panel.cuh"
-#include "sparse_attention/passes.cuh"
+// The first mixer starts on p at once. The second is held back until the scorer has issued the next
+// tile's product, so that the tensor cores have work during that tile's softmax.
+//
+// The front half of q passes through the ring into the scorer's registers. That leaves shared
+// memory to the rest of q (40 KiB), the ring (5 x 32) and three panels that hold a tile's RoPE
+// channels and then its p (3 x 8). Only p and the result are rounded to 16 bits.
+#include "sparse_attention/sm90/items.cuh"
 
 namespace tercet::sparse_attention::sm90 {
 namespace {
@@ -22,74 +22,59 @@ using namespace gpu;
 
 constexpr int kThreads = 4 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 128;
-constexpr int kStages = 2;
 constexpr int kHalfPanels = kLatentPanels / 2;
 constexpr int kHalfWidth = kLatentWidth / 2;
+constexpr int kRingHalves = 5;
+constexpr int kTilesInFlight = 3;  // the ring holds parts of at most this many
 constexpr int kPrefetchTiles = 3;  // before an item's end, the next q starts on its way to L2
+constexpr int kScorerBarrier = 1;
+
+struct TileState {
+  float rescale[kPanelSide];      // for the output so far
+  float inverse_sum[kPanelSide];  // in an item's last tile
+  uint64_t live;
+  Barrier p_full[2];  // for each mixer
+};
 
 template <bool kRope>
 struct Storage {
-  static constexpr int kPanels = kLatentPanels + kRope;
-
-  Panel q[kPanels];
-  Panel kv[kStages][kPanels];  // the first half also has the RoPE panel
-  Panel p;
-  float rescale[kPanelSide];      // for the output so far, beside each p
-  float inverse_sum[kPanelSide];  // beside an item's last p
-  uint64_t live[kStages];
+  Panel q_back[kHalfPanels + kRope];
+  Panel ring[kRingHalves][kHalfPanels];
+  Panel rope_then_p[kTilesInFlight];
+  TileState tiles[kTilesInFlight];
 
   Barrier q_full, q_empty;
-  Barrier kv_full[kStages][2];
-  Barrier kv_empty[kStages][2];  // that half's mixer has finished with the tile, and so with its p
-  Barrier p_full;
+  Barrier ring_full[kRingHalves], ring_empty[kRingHalves];
 };
 
-// Counts a block's tiles, to name their stage and the phase of its barriers.
-struct Step {
-  uint32_t count = 0;
-
-  [[nodiscard]] TERCET_DEVICE int stage() const { return static_cast<int>(count % kStages); }
-  [[nodiscard]] TERCET_DEVICE int phase() const { return static_cast<int>(count / kStages); }
-  [[nodiscard]] TERCET_DEVICE Step previous() const { return {count - 1}; }
-};
-
-// Calls visit(item, used slots) for each of the block's items, loading the slots one item ahead.
-template <class Visit>
-TERCET_DEVICE void for_each_item(const Inputs& p, const UsedSlots* used, Visit visit) {
-  const auto items = static_cast<uint32_t>(Item::count(p.queries, p.heads));
-  const auto fetch = [&](uint32_t item) {
-    return item < items ? used[item / ceil_div(p.heads, kPanelSide)] : UsedSlots{};
-  };
-  UsedSlots next = fetch(blockIdx.x);
-  for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
-    const UsedSlots current{{uniform(next.of_set[0]), uniform(next.of_set[1])}};
-    next = fetch(item + gridDim.x);
-    visit(static_cast<int>(item), current);
-  }
-}
-
-template <class T, bool kRope>
-TERCET_DEVICE void prefetch_q(const Inputs& p, uint32_t next_item) {
-  if (next_item >= static_cast<uint32_t>(Item::count(p.queries, p.heads))) return;
-  const Item item(p.queries, p.heads, static_cast<int>(next_item));
-  const int head = item.first_head + Gather<4>::row();
-  if (head >= p.heads) return;
-  if (lane_index() < 16) {
-    prefetch_l2(p.q.latent.at<T>(item.query, head), kLatentWidth * sizeof(T));
-  } else if (kRope) {
-    prefetch_l2(p.q.rope.at<T>(item.query, head), kPanelRowBytes);
-  }
-}
+using HalfCursor = Cursor<kRingHalves>;
+using TileCursor = Cursor<kTilesInFlight>;
 
 template <class T, bool kRope>
 TERCET_DEVICE void load(const ForwardParams& p, const UsedSlots* all_used, Storage<kRope>& shared) {
   using Copy = Gather<4>;
-  Step step;
+  HalfCursor half;
+  TileCursor tile;
   int q_phase = 0;
+
+  // Fills the ring's next half, and whatever `also` adds under the same barrier.
+  const auto push = [&](const T* from, auto also) {
+    shared.ring_empty[half.index].wait(half.phase - 1);
+    Copy::copy<kHalfPanels>(shared.ring[half.index], from);
+    also();
+    shared.ring_full[half.index].arrive_after_copies();
+    shared.ring_full[half.index].arrive_warp();
+    ++half;
+  };
+
   for_each_item(p, all_used, [&](int number, UsedSlots used) {
     const Item item(p.queries, p.heads, number);
-    const int tiles = used.pieces(kPanelSide);
-    int tile = 0;
+    const auto q_row = [&](const Rows& rows, int channel) {
+      return head_row<const T>(rows, item.query, item.first_head + Copy::row(), p.heads, channel);
+    };
+    const int tiles = used.pieces(kPanelSide), batch = item.query.batch;
+    if (tiles > 0) push(q_row(p.q.latent, 0), [] {});
+    int done = 0;
 #pragma unroll 1
     for (int set = 0; set < kKeySets; ++set) {
       const int slots = set == 0 ? used.of_set[0] : used.of_set[1];
@@ -97,30 +82,23 @@ TERCET_DEVICE void load(const ForwardParams& p, const UsedSlots* all_used, Stora
       const SplitRows& rows = p.sets[set].rows;
       const KeyList list = p.sets[set].selection[item.query];
       int next_key = list.fetch(Copy::row());
-      for (int first_slot = 0; first_slot < slots; first_slot += kPanelSide, ++tile, ++step.count) {
-        const int key = list.filter(next_key), batch = item.query.batch, stage = step.stage();
+      for (int first_slot = 0; first_slot < slots; first_slot += kPanelSide, ++done, ++tile) {
+        const int key = list.filter(next_key);
         next_key = list.fetch(first_slot + kPanelSide + Copy::row());
-        Panel* kv = shared.kv[stage];
+        push(key_row<T>(rows.latent, batch, key), [&] {
+          if (kRope)
+            Copy::copy<1>(&shared.rope_then_p[tile.index], key_row<T>(rows.rope, batch, key));
+          Copy::write_mask(shared.tiles[tile.index].live, key >= 0);
+        });
+        push(key_row<T>(rows.latent, batch, key, kHalfWidth), [] {});
 
-        shared.kv_empty[stage][0].wait(step.phase() - 1);
-        Copy::copy<kHalfPanels>(kv, key_row<T>(rows.latent, batch, key));
-        if constexpr (kRope) Copy::copy<1>(kv + kLatentPanels, key_row<T>(rows.rope, batch, key));
-        shared.kv_full[stage][0].arrive_after_copies();
-        Copy::write_mask(shared.live[stage], key >= 0);
-        shared.kv_full[stage][0].arrive_warp();
-
-        shared.kv_empty[stage][1].wait(step.phase() - 1);
-        Copy::copy<kHalfPanels>(kv + kHalfPanels, key_row<T>(rows.latent, batch, key, kHalfWidth));
-        shared.kv_full[stage][1].arrive_after_copies();
-
-        if (tile == 0) {  // after the keys, whose stage is free sooner than q
-          const int head = item.first_head + Copy::row();
+        if (done == 0) {  // after the first keys, whose place is free sooner
           shared.q_empty.wait(q_phase++ - 1);
-          Copy::copy_split<kRope>(shared.q, head_row<const T>(p.q.latent, item.query, head, p.heads),
-                                  head_row<const T>(p.q.rope, item.query, head, p.heads));
+          Copy::copy<kHalfPanels>(shared.q_back, q_row(p.q.latent, kHalfWidth));
+          if (kRope) Copy::copy<1>(shared.q_back + kHalfPanels, q_row(p.q.rope, 0));
           shared.q_full.arrive_after_copies();
         }
-        if (tile == max(tiles - kPrefetchTiles, 0)) prefetch_q<T, kRope>(p, number + gridDim.x);
+        if (done == max(tiles - kPrefetchTiles, 0)) prefetch_q<T, kRope>(p, number + gridDim.x);
       }
     }
   });
@@ -130,6 +108,10 @@ TERCET_DEVICE void load(const ForwardParams& p, const UsedSlots* all_used, Stora
 
 // The running softmax of a thread's two rows, in base 2. Each lane of a quad has part of the sum.
 struct Softmax {
+  // The reference logit moves only for a key this far above it, which spares the mixers most of
+  // their rescaling. A key with over 80% of the weight is always that far, so its p is exactly 1.
+  static constexpr float kSlackLog2 = 2;
+
   float max[2];
   float sum[2];
 
@@ -149,7 +131,8 @@ struct Softmax {
     for (int i = 0; i < 32; ++i) tile_max[own_row(i)] = fmaxf(tile_max[own_row(i)], s[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float new_max = max_lanes<4>(tile_max[row]);
+      const float top = max_lanes<4>(tile_max[row]);
+      const float new_max = top > max[row] + kSlackLog2 ? top : max[row];
       shift[row] = new_max == -kInfinity ? 0 : new_max;
       rescale[row] = ex2(max[row] - shift[row]);
       max[row] = new_max;
@@ -168,42 +151,54 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
                          Storage<kRope>& shared) {
   const float scale_log2 = p.scale * kLog2E;
   const bool leads_quad = lane_index() % 4 == 0;
-  Step step;
+  HalfCursor half;
+  TileCursor tile;
   int q_phase = 0;
+  const auto pop = [&] {
+    shared.ring_full[half.index].wait(half.phase);
+    const int index = half.index;
+    ++half;
+    return index;
+  };
+
   for_each_item(p, all_used, [&](int number, UsedSlots used) {
     const Item item(p.queries, p.heads, number);
     const int tiles = used.pieces(kPanelSide);
     Softmax softmax(p, item.first_head);
-
-    // A 64 x 64 product of two shared operands takes all of shared memory's bandwidth, so as much
-    // of q as fits stays in registers.
     RegisterPanel q_front[kHalfPanels];
     if (tiles > 0) {
-      shared.q_full.wait(q_phase++);
+      const int index = pop();
 #pragma unroll
-      for (int i = 0; i < kHalfPanels; ++i) q_front[i] = RegisterPanel::load(shared.q[i]);
+      for (int i = 0; i < kHalfPanels; ++i) q_front[i] = RegisterPanel::load(shared.ring[index][i]);
+      shared.ring_empty[index].arrive_warp();
     }
 
-    for (int tile = 0; tile < tiles; ++tile, ++step.count) {
-      const int stage = step.stage();
-      const bool last = tile == tiles - 1;
-      const auto q = across(shared.q[0]), k = across(shared.kv[stage][0]);
+    for (int done = 0; done < tiles; ++done, ++tile) {
+      TileState& state = shared.tiles[tile.index];
+      const bool last = done == tiles - 1;
+      const auto q_back = across(shared.q_back[0]);
       Accumulator<64> s;
-      shared.kv_full[stage][0].wait(step.phase());
-      X_FENCE;
+      const auto k_front = across(shared.ring[pop()][0]);
+      fence_proxy_async();
       begin();
-      multiply<T, Into::kReplace>(s, q_front[0], k);
+      multiply<T, Into::kReplace>(s, q_front[0], k_front);
 #pragma unroll
-      for (int i = 1; i < kHalfPanels; ++i) multiply<T>(s, q_front[i], k + i);
-      if constexpr (kRope) multiply<T>(s, q + kLatentPanels, k + kLatentPanels);
-      shared.kv_full[stage][1].wait(step.phase());
-      X_FENCE;
+      for (int i = 1; i < kHalfPanels; ++i) multiply<T>(s, q_front[i], k_front + i);
+      shared.q_full.wait(q_phase);
+      const auto k_back = across(shared.ring[pop()][0]);
+      fence_proxy_async();
       begin();
+      if (kRope) multiply<T>(s, q_back + kHalfPanels, across(shared.rope_then_p[tile.index]));
 #pragma unroll
-      for (int i = kHalfPanels; i < kLatentPanels; ++i) multiply<T>(s, q + i, k + i);
-      const uint64_t live = shared.live[stage];
-      finish(s);
-      if (last) shared.q_empty.arrive_warp();
+      for (int i = 0; i < kHalfPanels; ++i) multiply<T>(s, q_back + i, k_back + i);
+      wgmma_commit();
+      if (done > 0) shared.tiles[tile.previous_index()].p_full[1].arrive_warp();
+      const uint64_t live = state.live;
+      await(s);
+      if (last) {
+        shared.q_empty.arrive_warp();
+        ++q_phase;
+      }
 
 #pragma unroll
       for (float& logit : s) logit *= scale_log2;
@@ -211,19 +206,18 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
       float rescale[2];
       softmax.update(s, rescale);
 
-      for (Barrier& mixed : shared.kv_empty[step.previous().stage()]) {
-        mixed.wait(step.previous().phase());
-      }
-      RegisterPanel::round<T>(s).store(shared.p);
+      if (kRope) warpgroup_sync(kScorerBarrier);  // every warp has read the RoPE channels
+      RegisterPanel::round<T>(s).store(shared.rope_then_p[tile.index]);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        if (leads_quad) shared.rescale[accumulator_row(2 * row)] = rescale[row];
+        if (leads_quad) state.rescale[accumulator_row(2 * row)] = rescale[row];
         if (!last) continue;
         const float sum = sum_lanes<4>(softmax.sum[row]);
-        if (leads_quad) shared.inverse_sum[accumulator_row(2 * row)] = __fdividef(1, sum);
+        if (leads_quad) state.inverse_sum[accumulator_row(2 * row)] = __fdividef(1, sum);
       }
       fence_proxy_async();
-      shared.p_full.arrive_warp();
+      state.p_full[0].arrive_warp();
+      if (last) state.p_full[1].arrive_warp();
     }
 
 #pragma unroll
@@ -268,30 +262,37 @@ TERCET_DEVICE float2 own_rows(const float (&values)[kPanelSide]) {
 
 template <class T, bool kRope>
 TERCET_DEVICE void mix(const ForwardParams& p, const UsedSlots* all_used, Storage<kRope>& shared,
-                       int half) {
-  Step step;
+                       int mixer) {
+  HalfCursor half;
+  TileCursor tile;
   for_each_item(p, all_used, [&](int number, UsedSlots used) {
+    const int tiles = used.pieces(kPanelSide);
+    if (tiles > 0) ++half;  // q
     Output out;
     float2 inverse_sum{};
-    for (int left = used.pieces(kPanelSide); left > 0; --left, ++step.count) {
-      shared.p_full.wait(static_cast<int>(step.count));
-      const float2 rescale = own_rows(shared.rescale);
+    for (int left = tiles; left > 0; --left, ++tile) {
+      const int front = half.index, back = (++half).index, own = mixer == 0 ? front : back;
+      ++half;
+      TileState& state = shared.tiles[tile.index];
+      state.p_full[mixer].wait(tile.phase);
+      const float2 rescale = own_rows(state.rescale);
       if (__any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) out.scale(rescale);
-      const auto v = down(shared.kv[step.stage()][half * kHalfPanels]);
+      const auto weights = across(shared.rope_then_p[tile.index]);
+      const auto v = down(shared.ring[own][0]);
       begin(out.parts[0], out.parts[1]);
-      multiply<T>(out.parts[0], across(shared.p), v);
-      multiply<T>(out.parts[1], across(shared.p), v + 2);
+      multiply<T>(out.parts[0], weights, v);
+      multiply<T>(out.parts[1], weights, v + 2);
       finish(out.parts[0], out.parts[1]);
-      if (left == 1) inverse_sum = own_rows(shared.inverse_sum);
-      shared.kv_empty[step.stage()][half].arrive_warp();
+      if (left == 1) inverse_sum = own_rows(state.inverse_sum);
+      shared.ring_empty[own].arrive_warp();
     }
 
     const Item item(p.queries, p.heads, number);
     out.scale(inverse_sum);
-    out.store<T>(p.out, item, p.heads, half);
+    out.store<T>(p.out, item, p.heads, mixer);
     if (!p.residual) return;
     out.transform([](float x, int /*row*/) { return rounding_residual<T>(x); });
-    out.store<T>(p.residual, item, p.heads, half);
+    out.store<T>(p.residual, item, p.heads, mixer);
   });
 }
 
@@ -302,11 +303,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (thread_index() == 0) {
     shared.q_full.init(kWarpgroupThreads);
     shared.q_empty.init(4);
-    shared.p_full.init(4);
-    for (int stage = 0; stage < kStages; ++stage) {
-      shared.kv_full[stage][0].init(kWarpgroupThreads + 4);  // the copies, and the mask's parts
-      shared.kv_full[stage][1].init(kWarpgroupThreads);
-      for (Barrier& empty : shared.kv_empty[stage]) empty.init(4);
+    for (Barrier& full : shared.ring_full) full.init(kWarpgroupThreads + 4);  // copies, and stores
+    for (Barrier& empty : shared.ring_empty) empty.init(4);
+    for (TileState& state : shared.tiles) {
+      for (Barrier& full : state.p_full) full.init(4);
     }
   }
   __syncthreads();
@@ -326,8 +326,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T, bool kRope>
 void start(const ForwardParams& p, const Launch& launch, const UsedSlots* used) {
-  const Grid grid{std::min(Item::count(p.queries, p.heads), launch.multiprocessors()), kThreads,
-                  sizeof(Storage<kRope>)};
+  const Grid grid{persistent_blocks(p, launch), kThreads, sizeof(Storage<kRope>)};
   enqueue(launch, forward<T, kRope>, grid, p, used);
 }
 
