@@ -71,7 +71,8 @@ target_include_directories(tercet PUBLIC
 include(cmake/Install.cmake)
 
 if(TERCET_PYTHON)
-  add_library(tercet_python MODULE src/bindings/python.cpp)
+  file(GLOB bindings CONFIGURE_DEPENDS src/bindings/*.cpp)
+  add_library(tercet_python MODULE ${bindings})
   tercet_link_parts(tercet_python)
   # Its symbols come from the copy that `import tvm_ffi` has loaded.
   target_link_libraries(tercet_python PRIVATE tvm_ffi::header)

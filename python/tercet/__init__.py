@@ -26,3 +26,9 @@ __all__ = [
     "reference",
     "sparse_attention",
 ]
+from tercet.ops.kda import *
+from tercet.ops.kda_summary import *
+from tercet.ops.kda_step import *
+from tercet.ops.causal_conv import *
+from tercet.ops.gated_rms_norm import *
+from tercet.ops.mhc import *

@@ -223,4 +223,16 @@ void Checker::offsets(const char* name, const TensorView& view, int64_t limit) {
   offsets_.push_back({name, view, limit});
 }
 
+Documents Checker::documents(const char* name, const TensorView& view) {
+  if (!view.present()) return {queries_, queries_.batch};
+  if (queries_.batch != 1) {
+    fail(name, "come with packed input or a batch of 1",
+         "a batch of " + std::to_string(queries_.batch));
+  }
+  const int count = extent(name, view, 1, 1) - 1;
+  tensor(name, view, DType::kInt32, {count + 1});
+  offsets(name, view, queries_.length);
+  return {queries_, count, static_cast<const int32_t*>(view.data)};
+}
+
 }  // namespace tercet

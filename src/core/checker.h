@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/documents.h"
 #include "core/selection.h"
 #include "tercet/runtime.h"
 #include "tercet/sparse_attention.h"
@@ -66,6 +67,9 @@ class Checker {
 
   // Asks check_values() to see that these rise from 0 or more to at most `limit`.
   void offsets(const char* name, const TensorView& view, int64_t limit);
+
+  // The batch rows, or the documents that int32 offsets cut a single row into.
+  [[nodiscard]] Documents documents(const char* name, const TensorView& view);
 
   // Reads the masks, lists and offsets that were passed above. On a GPU this synchronises.
   void check_values() const;

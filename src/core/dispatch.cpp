@@ -20,13 +20,6 @@ bool cpu_is_supported() {
 #endif
 }
 
-std::string operand_obstacle(DType dtype, std::initializer_list<Rows> operands) {
-  if (dtype == DType::kFloat32) return "sm90 needs bfloat16 or float16, got float32";
-  const bool aligned =
-      std::ranges::all_of(operands, [dtype](const Rows& rows) { return rows.aligned(dtype); });
-  return aligned ? "" : "sm90 needs rows that start on 16 bytes";
-}
-
 }  // namespace
 
 const char* name(Backend backend) {
@@ -36,18 +29,25 @@ const char* name(Backend backend) {
 
 const char* version() { return TERCET_VERSION; }
 
+std::string sm90_operand_obstacle(DType dtype, std::initializer_list<Rows> operands) {
+  if (dtype == DType::kFloat32) return "sm90 needs bfloat16 or float16, got float32";
+  const bool aligned =
+      std::ranges::all_of(operands, [dtype](const Rows& rows) { return rows.aligned(dtype); });
+  return aligned ? "" : "sm90 needs rows that start on 16 bytes";
+}
+
 std::string sm90_attention_obstacle(DType dtype, Widths widths,
                                     std::initializer_list<Rows> operands) {
   if (widths.latent != 512 || (widths.rope != 0 && widths.rope != 64)) {
     return "sm90 needs key and value widths 576/512 or 512/512, got " +
            std::to_string(widths.total()) + "/" + std::to_string(widths.latent);
   }
-  return operand_obstacle(dtype, operands);
+  return sm90_operand_obstacle(dtype, operands);
 }
 
 std::string sm90_indexer_obstacle(DType dtype, int width, std::initializer_list<Rows> operands) {
   if (width != 128) return "sm90 needs an indexer of width 128, got " + std::to_string(width);
-  return operand_obstacle(dtype, operands);
+  return sm90_operand_obstacle(dtype, operands);
 }
 
 void Call::choose(const std::string& sm90_obstacle) {

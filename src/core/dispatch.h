@@ -50,8 +50,9 @@ class Call {
   std::function<void(Launch&)> function_;
 };
 
-// Why the sm90 kernels cannot take attention of these widths, or an indexer of this width, with
-// these operands. Empty if they can.
+// Why the sm90 kernels cannot take these operands, or attention of these widths or an indexer of
+// this width with them. Empty if they can.
+std::string sm90_operand_obstacle(DType dtype, std::initializer_list<Rows> operands);
 std::string sm90_attention_obstacle(DType dtype, Widths widths,
                                     std::initializer_list<Rows> operands);
 std::string sm90_indexer_obstacle(DType dtype, int width, std::initializer_list<Rows> operands);

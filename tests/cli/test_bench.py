@@ -12,7 +12,7 @@ import pytest
 from tercet.cli import bench, machine, main
 from tercet.cli.bench import cases, meters, tables
 from tercet.cli.bench.attention import Attention
-from tercet.cli.bench.cases import Case
+from tercet.cli.bench.case import Case
 from tercet.cli.bench.contenders import FLASH_MLA, GATHERED_ATTENTION, TERCET, Contender
 from tercet.cli.bench.results import Ceilings, Measurement, Result
 from tercet.cli.bench.worker import Worker, WorkerError

@@ -10,7 +10,8 @@ import torch
 from tercet import KeyRanges, reference
 from tercet.cli.bench import contenders, eager, meters
 from tercet.cli.bench.attention import Attention, V4Layer
-from tercet.cli.bench.cases import CASES, GROUPS, Case
+from tercet.cli.bench.case import Case
+from tercet.cli.bench.cases import CASES, GROUPS
 from tercet.cli.bench.contenders import Contender
 from tercet.cli.bench.indexer import Divergence, TopK
 from tercet.cli.bench.inputs import random_picks

@@ -10,14 +10,13 @@ import tercet
 # NaN in every float type, and far out of range as an index.
 GARBAGE = 0x7FFF
 
-ALLOCATORS = {
-    "_backends": ["_workspace"],
-    "ops.attention_target": ["_allocate"],
-    "ops.index_topk": ["_allocate"],
-    "ops.indexer_loss": ["_allocate", "_allocate_gradients"],
-    "ops.key_ranges": ["_allocate"],
-    "ops.sparse_attention": ["_allocate", "_allocate_gradients"],
-}
+ALLOCATORS = [
+    (module, name)
+    for path, module in list(sys.modules.items())
+    if path.startswith(f"{tercet.__name__}.")
+    for name in vars(module)
+    if name.startswith(("_allocate", "_workspace"))
+]
 
 
 def poisoned(allocate):
@@ -33,10 +32,8 @@ def poisoned(allocate):
 
 @pytest.fixture(autouse=True)
 def _garbage_in_new_memory(monkeypatch):
-    for module_name, names in ALLOCATORS.items():
-        module = sys.modules[f"{tercet.__name__}.{module_name}"]
-        for name in names:
-            monkeypatch.setattr(module, name, poisoned(getattr(module, name)))
+    for module, name in ALLOCATORS:
+        monkeypatch.setattr(module, name, poisoned(getattr(module, name)))
 
 
 @pytest.fixture(autouse=True)

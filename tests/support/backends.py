@@ -17,21 +17,10 @@ class Backend:
     def device(self):
         return torch.device("cpu" if self.name == "cpu" else "cuda")
 
-    @property
-    def index_topk(self):
-        return partial(tercet.index_topk, backend=self.name)
-
-    @property
-    def sparse_attention(self):
-        return partial(tercet.sparse_attention, backend=self.name)
-
-    @property
-    def attention_target(self):
-        return partial(tercet.attention_target, backend=self.name)
-
-    @property
-    def indexer_loss(self):
-        return partial(tercet.indexer_loss, backend=self.name)
+    def __getattr__(self, operator):
+        if not callable(vars(tercet.reference).get(operator)) or operator.startswith("_"):
+            raise AttributeError(operator)
+        return partial(getattr(tercet, operator), backend=self.name)
 
 
 def why_unavailable(name):

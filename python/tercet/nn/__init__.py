@@ -11,3 +11,5 @@ __all__ = [
     "SparseMLAOutput",
     "document_positions",
 ]
+from tercet.nn.kda import *
+from tercet.nn.mhc import *

@@ -70,9 +70,9 @@ class KeyRanges:
             device: Defaults to the device of ``offsets``.
         """
         _check_sizes(num_queries, window, ratio)
-        offsets = _as_offsets("offsets", offsets, device)
+        offsets = as_offsets("offsets", offsets, device)
         if key_offsets is not None:
-            key_offsets = _as_offsets("key_offsets", key_offsets, offsets.device)
+            key_offsets = as_offsets("key_offsets", key_offsets, offsets.device)
         elif ratio == 1:
             key_offsets = offsets
         else:
@@ -108,7 +108,7 @@ def _check_sizes(num_queries: int, window: int | None, ratio: int) -> None:
         raise ValueError(f"key_ranges: ratio must be at least 1, got {ratio}")
 
 
-def _as_offsets(
+def as_offsets(
     name: str, offsets: Tensor | Sequence[int], device: torch.device | str | None
 ) -> Tensor:
     tensor = torch.as_tensor(offsets, device=device)

@@ -16,3 +16,6 @@ __all__ = [
     "key_ranges",
     "sparse_attention",
 ]
+from tercet.reference.kda import *
+from tercet.reference.kda_layer import *
+from tercet.reference.mhc import *

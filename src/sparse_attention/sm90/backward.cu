@@ -247,8 +247,8 @@ TERCET_DEVICE void differentiate_keys(const BackwardParams& p, const BackwardScr
   int phase = 0;
   for_each_item(p, scratch.used, [&](int number, UsedSlots used) {
     const int batch = Item(p.queries, p.heads, number).query.batch;
-    const Tiles tiles(
-        used, !kFixedPoint && sweep.backwards(number));  // a deterministic sweep never turns
+    // A deterministic sweep never turns.
+    const Tiles tiles(used, !kFixedPoint && sweep.backwards(number));
     for (int tile = 0; tile < tiles.count; ++tile, phase ^= 1) {
       const KeySums& sums = scratch.sums[tiles[tile].set];
       shared.ds_full.wait(phase);

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tercet.cli import files, machine
 from tercet.cli.bench import meters, runner, tables
-from tercet.cli.bench.cases import CASES, GROUPS, Case, select
+from tercet.cli.bench.case import Case
+from tercet.cli.bench.cases import CASES, GROUPS, select
 from tercet.cli.bench.contenders import Contender
 from tercet.cli.bench.results import Measurement, Result, Run
 from tercet.cli.bench.worker import Worker, WorkerError

@@ -1,15 +1,14 @@
 """The benchmark's cases. A case's name begins with its group."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
-
-import torch
+from dataclasses import replace
 
 from tercet.cli.bench import contenders as by
+from tercet.cli.bench import kda, kda_layer, mhc
 from tercet.cli.bench.attention import Attention, V4Layer
+from tercet.cli.bench.case import Case, Shape
 from tercet.cli.bench.indexer import Divergence, TopK
-from tercet.cli.bench.problem import Passes, Problem
+from tercet.cli.bench.problem import Passes
 from tercet.cli.errors import UserError
 
 K = 1024
@@ -20,32 +19,13 @@ GROUPS = {
     "deterministic": "The same backward, deterministic; fill_uninitialized_memory is off",
     "topk": "Indexer scores and top-k",
     "kl": "Sparse KL loss with gradients",
+    **kda.GROUPS,
+    **kda_layer.GROUPS,
+    **mhc.GROUPS,
     "cuda": "The cuda backend, forced",
     "host": "Host time of a call",
     "cpu": "The cpu backend, in fp32",
 }
-
-
-class Shape(Protocol):
-    """A problem's sizes. Its ``str`` describes them."""
-
-    def build(self, device: torch.device) -> Problem: ...
-
-
-@dataclass(frozen=True)
-class Case:
-    """Tercet is the first of the ``contenders``. ``host_time`` leaves out the device's work."""
-
-    name: str
-    shape: Shape
-    passes: Passes
-    contenders: tuple[by.Contender, ...] = (by.TERCET,)
-    device: str = "cuda"
-    host_time: bool = False
-
-    @property
-    def group(self) -> str:
-        return self.name.partition("-")[0]
 
 
 def _picked(heads: int, *key_counts: int, shuffled: bool = False) -> dict[str, Attention]:
@@ -140,7 +120,11 @@ def _cpu_backend() -> Iterator[Case]:
     yield case("kl-small", small_kl, "both", by.GATHERED_KL, by.DENSE_KL)
 
 
-CASES = (*_attention(), *_indexer(), *_cuda_backend(), *_host(), *_cpu_backend())
+_DSA = (*_attention(), *_indexer(), *_cuda_backend(), *_host(), *_cpu_backend())
+CASES = sorted(
+    (*_DSA, *kda.cases(), *kda_layer.cases(), *mhc.cases()),
+    key=lambda case: list(GROUPS).index(case.group),
+)
 
 
 def select(names: Sequence[str]) -> list[Case]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tercet import record_backends
 from tercet.cli.bench import meters
-from tercet.cli.bench.cases import Case
+from tercet.cli.bench.case import Case
 from tercet.cli.bench.contenders import Contender
 from tercet.cli.bench.problem import Check, Passes, Problem
 from tercet.cli.bench.results import Measurement

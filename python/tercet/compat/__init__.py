@@ -1,0 +1,1 @@
+"""Other libraries' signatures, on Tercet's operators."""

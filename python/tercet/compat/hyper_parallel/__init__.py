@@ -1,0 +1,4 @@
+"""hyper-parallel's entry points, for NVIDIA cards and CPUs."""
+
+from tercet.compat.hyper_parallel.kda import *
+from tercet.compat.hyper_parallel.mhc import *
