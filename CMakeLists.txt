@@ -6,6 +6,7 @@ project(tercet VERSION ${version} LANGUAGES CXX)
 
 set(TERCET_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO if nvcc is found")
 set(TERCET_TESTS OFF CACHE STRING "Build the C++ tests: ON, OFF, or AUTO if GoogleTest is found")
+set(TERCET_EMULATOR OFF CACHE STRING "Offer the GPU emulator: ON, OFF, or AUTO if it can be built")
 set(TERCET_CPU_LEVEL x86-64-v3 CACHE STRING "The x86-64 level of the CPU backend")
 option(TERCET_PYTHON "Build the Python binding" OFF)
 option(TERCET_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
@@ -77,6 +78,10 @@ if(TERCET_PYTHON)
   # Its symbols come from the copy that `import tvm_ffi` has loaded.
   target_link_libraries(tercet_python PRIVATE tvm_ffi::header)
   install(TARGETS tercet_python LIBRARY DESTINATION tercet COMPONENT python)
+endif()
+
+if(with_emulator)
+  add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
 endif()
 
 if(with_tests)

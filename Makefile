@@ -6,6 +6,7 @@
 #   make install    build, and put the tercet command in .venv/bin
 #   make lint       run the formatters' checks, the linters and mypy
 #   make sanitize   run small GPU cases under compute-sanitizer
+#   make emulate    run them on the CPU       see docs/emulator.md
 #   make clean      remove what was built, but keep .venv
 
 PYTHON ?= python3
@@ -15,9 +16,10 @@ BUILD ?= build/make
 # CMakeLists.txt describes these.
 TERCET_CUDA ?= AUTO
 TERCET_TESTS ?= AUTO
+TERCET_EMULATOR ?= AUTO
 TERCET_STRICT ?= OFF
 TERCET_CPU_LEVEL ?= x86-64-v3
-OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_STRICT TERCET_CPU_LEVEL
+OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_EMULATOR TERCET_STRICT TERCET_CPU_LEVEL
 
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check
@@ -26,7 +28,7 @@ CPP_TESTS = $(shell test -f $(BUILD)/CTestTestfile.cmake && echo found)
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
 
-.PHONY: install train test bench lint sanitize clean configure
+.PHONY: install train test bench lint sanitize emulate clean configure
 .NOTPARALLEL: # two pips must not share an environment; Ninja still uses every core
 
 install: configure
@@ -49,6 +51,11 @@ sanitize: $(VENV)/.test install
 	    --kernel-name kns=tercet $(BIN)/python -m pytest -m sanitize $(ARGS) || exit; \
 	done
 
+emulate: $(VENV)/.test install
+	$(BIN)/cmake --build $(BUILD) --target tercet_emulated
+	$(BIN)/cmake --install $(BUILD) --component emulator --prefix tests
+	TERCET_EMULATE=1 $(BIN)/python -m pytest $(or $(ARGS),-m 'sanitize and gpu')
+
 # clang-tidy sees headers through the files that include them. It borrows the compiler's omp.h, and
 # cannot read nvcc's flags.
 lint: $(VENV)/.lint configure
@@ -66,7 +73,7 @@ lint: $(VENV)/.lint configure
 	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl -include .ci/tidy.cuh)
 
 clean:
-	rm -rf $(BUILD) build/python dist python/tercet/*.so
+	rm -rf $(BUILD) build/python dist python/tercet/*.so tests/emulator/*.so
 
 configure: $(VENV)/.package
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DTERCET_PYTHON=ON \

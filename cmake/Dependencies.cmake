@@ -1,5 +1,5 @@
 # Finds the build's requirements, among Python's packages or on the system.
-# Sets with_cuda and with_tests.
+# Sets with_cuda, with_tests and with_emulator.
 
 if(TERCET_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -44,4 +44,12 @@ if(TERCET_TESTS STREQUAL "AUTO")
   set(with_tests ${GTest_FOUND})
 else()
   set(with_tests ${TERCET_TESTS})
+endif()
+
+if(TERCET_EMULATOR STREQUAL "AUTO")
+  if(with_cuda AND TERCET_PYTHON AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+    set(with_emulator ON)
+  endif()
+else()
+  set(with_emulator ${TERCET_EMULATOR})
 endif()

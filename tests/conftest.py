@@ -5,24 +5,32 @@ import os
 import pytest
 import torch
 
+import emulator
 import tercet
-from support.backends import Backend, why_unavailable
+from support.backends import EMULATED, Backend, why_unavailable
 
 CPU = pytest.param("cpu")
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 SM90 = pytest.param("sm90", marks=pytest.mark.gpu)
 
+BACKEND_FIXTURES = {"backend", "general_backend", "gpu_backend"}
 BROKE_THE_GPU = pytest.StashKey[str]()
 
 
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+    if EMULATED:
+        emulator.enable()
 
 
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
+    if EMULATED and (
+        item.get_closest_marker("large") or not BACKEND_FIXTURES & {*item.fixturenames}
+    ):
+        pytest.skip("needs a real GPU")
     if reason := why_unavailable("cuda"):
         pytest.skip(reason)
     if culprit := item.config.stash.get(BROKE_THE_GPU, None):
@@ -42,7 +50,7 @@ def pytest_runtest_call(item):
         assert ran == given, "the backends that ran are not the one under test"
         return result
     finally:
-        if item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu") and not EMULATED:
             try:
                 torch.cuda.synchronize()
             except RuntimeError:

@@ -1,5 +1,6 @@
 """A backend as an object with the same functions as ``tercet.reference``."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,9 @@ import torch
 
 import tercet
 
+# The GPU backends run on CPU tensors. See docs/emulator.md.
+EMULATED = os.environ.get("TERCET_EMULATE", "0") not in ("", "0")
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -15,7 +19,7 @@ class Backend:
 
     @property
     def device(self):
-        return torch.device("cpu" if self.name == "cpu" else "cuda")
+        return torch.device("cpu" if self.name == "cpu" or EMULATED else "cuda")
 
     def __getattr__(self, operator):
         if not callable(vars(tercet.reference).get(operator)) or operator.startswith("_"):
@@ -25,7 +29,7 @@ class Backend:
 
 def why_unavailable(name):
     """Why this machine or build cannot run a backend, or None if it can."""
-    if name == "cpu":
+    if name == "cpu" or EMULATED:
         return None
     if not torch.cuda.is_available():
         return "needs a GPU"

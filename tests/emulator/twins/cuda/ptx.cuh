@@ -1,0 +1,67 @@
+// The twin of src/cuda/ptx.cuh.
+#pragma once
+
+#include "emulator/prelude.h"
+
+#define TERCET_DEVICE inline
+
+namespace tercet::gpu {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+template <class T>
+inline constexpr auto kEmulatedType =
+    std::is_same_v<T, bf16> ? emulator::Half::kBFloat16 : emulator::Half::kFloat16;
+
+using emulator::shared_address;
+
+inline void cp_async(uint32_t to, const void* from, int bytes) {
+  emulator::copy_async(to, from, 16, bytes);
+}
+
+inline void cp_async_commit() { emulator::copy_commit(); }
+
+template <int kPendingGroups>
+void cp_async_wait() {
+  emulator::copy_wait(kPendingGroups);
+}
+
+struct Fragment {
+  uint32_t pairs[4];
+};
+
+template <bool kTranspose = false>
+Fragment ldmatrix(uint32_t address) {
+  Fragment f;
+  emulator::load_matrices(f.pairs, 4, address, kTranspose);
+  return f;
+}
+
+template <class T>
+void mma(float* d, const Fragment& a, uint32_t b0, uint32_t b1) {
+  emulator::mma(kEmulatedType<T>, d, a.pairs, b0, b1);
+}
+
+inline float ex2(float x) { return emulator::flush_to_zero(std::exp2(x)); }
+
+inline float max_nan(float a, float b) { return std::isunordered(a, b) ? a + b : std::max(a, b); }
+
+inline void red_add(float* to, float x) {
+  *to = emulator::flush_to_zero(*to + emulator::flush_to_zero(x));
+}
+
+inline void red_add(int64_t* to, int64_t x) { *reinterpret_cast<uint64_t*>(to) += x; }
+
+inline void red_add(float* to, float4 x) {
+  float4& sums = *reinterpret_cast<float4*>(to);
+  red_add(&sums.x, x.x);
+  red_add(&sums.y, x.y);
+  red_add(&sums.z, x.z);
+  red_add(&sums.w, x.w);
+}
+
+template <class T, int kCount>
+void pin(T (& /*values*/)[kCount]) {}
+
+}  // namespace tercet::gpu
