@@ -1,0 +1,171 @@
+"""Kimi Delta Attention: linear attention with the delta rule and a decay for each key channel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from tercet._backends import launch
+from tercet.ops._common import (
+    aligned,
+    check_optional,
+    check_tensor,
+    empty_like,
+    register,
+    register_gradient,
+    register_last_derivative,
+    widened,
+)
+from tercet.ops._kda_inputs import (
+    NUM_FIELDS,
+    NUM_TENSORS,
+    SCHEMA,
+    Gate,
+    fields,
+    new_states,
+    op_inputs,
+    product_flops,
+)
+
+__all__ = ["kda"]
+
+
+def kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    offsets: Tensor | Sequence[int] | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    scale: float | None = None,
+    normalize: bool = False,
+    gate: Gate = None,
+    lower_bound: float = -5.0,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_limit: float | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Runs the gated delta rule. Each document and value head has an fp32 state ``S`` ``[K, V]``::
+
+        S      = exp(g[t])[:, None] * S
+        S      = S + beta[t] * outer(k[t], v[t] - k[t] @ S)
+        out[t] = scale * q[t] @ S
+
+    Every floating-point tensor gets a gradient, and gradients always repeat bit for bit.
+
+    Args:
+        q, k: ``[T, H, K]``, bf16, fp16 or fp32, with ``K <= 256``. Batched input puts ``B`` before
+            ``T`` everywhere, and each batch row is a document.
+        v: ``[T, HV, V]``, in the type of ``q``. Value head ``h`` uses key head ``h // (HV / H)``.
+        g: ``[T, HV, K]``: the log decay, at most 0, or the input of ``gate``.
+        beta: ``[T, HV]``: the strength of each write. It and ``g`` may be fp32 beside 16-bit ``q``.
+        offsets: Cumulative lengths with a leading zero, which cut one row into ``N`` documents.
+            These may be empty. Later tokens are ignored, and their results and gradients are zero.
+        initial_state: ``[N, HV, K, V]``, with any strides. Zero by default.
+        output_final_state: Whether to return each document's last state.
+        scale: Defaults to ``K ** -0.5``.
+        normalize: Whether to divide ``q`` and ``k`` by ``sqrt(sum of squares + 1e-6)`` first.
+        gate: Turns ``z = g + dt_bias`` into the log decay, with ``a = exp(a_log)``. ``"bounded"``
+            is ``lower_bound * sigmoid(a * z)``, and ``"softplus"`` is ``-a * softplus(z)``.
+        lower_bound: Any negative number; only the bounded gate uses it.
+        a_log, dt_bias: ``[HV]`` and ``[HV * K]``, zero by default. They need a ``gate``.
+        beta_limit: If given, the strength is ``beta_limit * sigmoid(beta)``. Models use 1, or 2 to
+            allow negative eigenvalues.
+        backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``.
+
+    Returns:
+        ``out``, shaped as ``v``, and the fp32 final state ``[N, HV, K, V]`` or None.
+    """
+    check_tensor("kda", "q", q)
+    check_tensor("kda", "v", v)
+    check_optional("kda", "initial_state", initial_state)
+    activations = normalize, gate, lower_bound, a_log, dt_bias, beta_limit
+    inputs = op_inputs("kda", (q, k, v, g, beta), offsets, scale, *activations)
+    initial_state = None if initial_state is None else widened(initial_state)
+    out, final_state = _forward(*inputs, initial_state, output_final_state, backend)
+    return out, final_state if output_final_state else None
+
+
+_DIFFERENTIABLE = (*range(NUM_TENSORS - 1), NUM_FIELDS)  # all tensors but the offsets
+
+
+def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
+    v, output_final_state = args[2], args[-2]
+    return v.new_empty(v.shape), new_states(args, v if output_final_state else None)
+
+
+@register(
+    "kda",
+    f"({SCHEMA}, Tensor? initial_state, bool output_final_state, str? backend) -> (Tensor, Tensor)",
+    fake=_allocate,
+)
+def _forward(*args: Any) -> tuple[Tensor, Tensor]:
+    initial_state, output_final_state, backend = args[NUM_FIELDS:]
+    out, final_state = _allocate(*args)
+    outputs = out, final_state if output_final_state else None
+    launch("kda", backend, out.device, *fields(args), initial_state, *outputs)
+    return out, final_state
+
+
+def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
+    return tuple(empty_like(args[i], absent=args[0]) for i in _DIFFERENTIABLE)
+
+
+@register(
+    "kda_backward",
+    f"({SCHEMA}, Tensor? initial_state, Tensor d_out, Tensor? d_final_state, str? backend)"
+    f" -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    fake=_allocate_gradients,
+)
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    initial_state, d_out, d_final_state, backend = args[NUM_FIELDS:]
+    gradients = _allocate_gradients(*args)
+    given = *fields(args), initial_state, aligned(d_out), d_final_state
+    outputs = [
+        None if args[i] is None else d for i, d in zip(_DIFFERENTIABLE, gradients, strict=True)
+    ]
+    launch("kda_backward", backend, d_out.device, *given, *outputs)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    initial_state, ctx.output_final_state, ctx.backend = inputs[NUM_FIELDS:]
+    ctx.settings = inputs[NUM_TENSORS:NUM_FIELDS]
+    ctx.save_for_backward(*inputs[:NUM_TENSORS], initial_state)
+    if not ctx.output_final_state:
+        ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
+    *tensors, initial_state = ctx.saved_tensors
+    inputs = *tensors, *ctx.settings, initial_state
+    if d_out is None:
+        d_out = torch.zeros_like(inputs[2])
+    gradients = _backward(*inputs, d_out, d_final if ctx.output_final_state else None, ctx.backend)
+    results: list[Tensor | None] = [None] * (NUM_FIELDS + 3)
+    for i, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
+        if inputs[i] is not None:
+            results[i] = gradient
+    return tuple(results)
+
+
+register_gradient("kda", _gradient, _save)
+register_last_derivative("kda")
+
+
+# The recurrence's three products with the state, whatever else a backend does to run in chunks.
+@register_flop_formula(torch.ops.tercet.kda)
+def _forward_flops(*shapes: Any, **_: object) -> int:
+    return 3 * product_flops(shapes[3], shapes[2][-1])
+
+
+@register_flop_formula(torch.ops.tercet.kda_backward)
+def _backward_flops(*shapes: Any, **_: object) -> int:
+    return 6 * product_flops(shapes[3], shapes[2][-1])

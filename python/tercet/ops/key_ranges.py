@@ -70,9 +70,9 @@ class KeyRanges:
             device: Defaults to the device of ``offsets``.
         """
         _check_sizes(num_queries, window, ratio)
-        offsets = as_offsets("offsets", offsets, device)
+        offsets = as_offsets("key_ranges", "offsets", offsets, device)
         if key_offsets is not None:
-            key_offsets = as_offsets("key_offsets", key_offsets, offsets.device)
+            key_offsets = as_offsets("key_ranges", "key_offsets", key_offsets, offsets.device)
         elif ratio == 1:
             key_offsets = offsets
         else:
@@ -109,12 +109,13 @@ def _check_sizes(num_queries: int, window: int | None, ratio: int) -> None:
 
 
 def as_offsets(
-    name: str, offsets: Tensor | Sequence[int], device: torch.device | str | None
+    operator: str, name: str, offsets: Tensor | Sequence[int], device: torch.device | str | None
 ) -> Tensor:
+    """Cumulative lengths as the int32 tensor that the C++ API takes."""
     tensor = torch.as_tensor(offsets, device=device)
     if tensor.dim() != 1 or len(tensor) == 0 or tensor.dtype not in (torch.int32, torch.int64):
         raise ValueError(
-            f"key_ranges: {name} must be int32 or int64 [documents + 1], "
+            f"{operator}: {name} must be int32 or int64 [documents + 1], "
             f"got {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         )
     if tensor.dtype == torch.int64:  # saturate, so that an oversized offset stays an invalid one

@@ -1,0 +1,37 @@
+#include "tercet/kda.h"
+
+#include "bindings/python.h"
+
+using namespace tercet;
+using namespace tercet::binding;
+
+namespace {
+
+KdaInputs inputs(Reader& in) {
+  return {in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.tensor(),
+          in.real(),
+          in.flag(),
+          static_cast<KdaGate>(in.integer()),
+          in.real(),
+          in.real()};
+}
+
+}  // namespace
+
+TERCET_OPERATOR(kda, Kda{inputs(in), in.tensor(), in.tensor(), in.tensor()})
+
+TERCET_OPERATOR(kda_backward, KdaBackward{inputs(in), in.tensor(), in.tensor(), in.tensor(),
+                                          in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                                          in.tensor(), in.tensor(), in.tensor(), in.tensor()})
+
+TERCET_OPERATOR(kda_summary,
+                KdaSummary{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor()})
+
+TERCET_OPERATOR(kda_step, KdaStep{inputs(in), in.tensor(), in.tensor(), in.tensor()})
