@@ -25,6 +25,7 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check
 CUDA_ROOT = $(shell sed -n 's/^TERCET_CUDA_ROOT:INTERNAL=//p' $(BUILD)/CMakeCache.txt)
 CPP_TESTS = $(shell test -f $(BUILD)/CTestTestfile.cmake && echo found)
+UNBUILT = $(if $(CPP_TESTS),$(if $(wildcard $(BUILD)/tests/emulator),,tests/emulator/%),tests/%)
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
 
@@ -52,7 +53,8 @@ sanitize: $(VENV)/.test install
 	done
 
 emulate: $(VENV)/.test install
-	$(BIN)/cmake --build $(BUILD) --target tercet_emulated
+	$(BIN)/cmake --build $(BUILD) --target tercet_emulated $(if $(CPP_TESTS),emulator_tests)
+	$(if $(CPP_TESTS),$(BUILD)/tests/emulator/emulator_tests --gtest_brief=1)
 	$(BIN)/cmake --install $(BUILD) --component emulator --prefix tests
 	TERCET_EMULATE=1 $(BIN)/python -m pytest $(or $(ARGS),-m 'sanitize and gpu')
 
@@ -65,7 +67,7 @@ lint: $(VENV)/.lint configure
 	@echo clang-format
 	@$(BIN)/clang-format --dry-run --Werror $(foreach type,h cpp cuh cu,$(call sources,$(type)))
 	@echo clang-tidy, on C++
-	@printf '%s\n' $(filter-out $(if $(CPP_TESTS),,tests/%),$(call sources,cpp)) | \
+	@printf '%s\n' $(filter-out $(UNBUILT),$(call sources,cpp)) | \
 	  $(TIDY) -p $(BUILD) --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 	@echo clang-tidy, on CUDA $(if $(CUDA_ROOT),,is skipped: nvcc was not found)
 	@$(if $(CUDA_ROOT),printf '%s\n' $(call sources,cu) | $(TIDY) -- -std=c++20 -Iinclude -Isrc \

@@ -14,6 +14,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 SM90 = pytest.param("sm90", marks=pytest.mark.gpu)
 
 BACKEND_FIXTURES = {"backend", "general_backend", "gpu_backend"}
+NOT_EMULATED = "needs a real GPU"
 BROKE_THE_GPU = pytest.StashKey[str]()
 
 
@@ -24,17 +25,30 @@ def pytest_configure():
         emulator.enable()
 
 
+def can_be_emulated(item):
+    return not item.get_closest_marker("large") and BACKEND_FIXTURES.intersection(item.fixturenames)
+
+
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
-    if EMULATED and (
-        item.get_closest_marker("large") or not BACKEND_FIXTURES & {*item.fixturenames}
-    ):
-        pytest.skip("needs a real GPU")
+    if EMULATED and not can_be_emulated(item):
+        pytest.skip(NOT_EMULATED)
     if reason := why_unavailable("cuda"):
         pytest.skip(reason)
     if culprit := item.config.stash.get(BROKE_THE_GPU, None):
         pytest.skip(f"this process lost its CUDA context in {culprit}")
+
+
+@pytest.fixture(autouse=True)
+def _emulation(request, monkeypatch):
+    """An emulated test builds its masks with the GPU kernel, and skips if it turns to CUDA."""
+    if not (EMULATED and request.node.get_closest_marker("gpu")):
+        yield
+        return
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.skip(NOT_EMULATED))
+    with emulator.by_default():
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

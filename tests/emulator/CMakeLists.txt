@@ -16,14 +16,20 @@ target_link_libraries(emulator_machine PRIVATE emulator_settings)
 target_compile_options(emulator_machine PRIVATE
   -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TERCET_STRICT}>:-Werror>)
 
-# Registers start as garbage, and every access is checked for alignment.
+add_library(emulator_device INTERFACE)
+target_link_libraries(emulator_device INTERFACE emulator_settings)
+target_compile_options(emulator_device INTERFACE -O1 -g1 -fsanitize=alignment -Wno-attributes)
+
 file(GLOB kernels CONFIGURE_DEPENDS ${root}/src/*/*.cu ${root}/src/*/sm90/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(emulator_kernels OBJECT ${kernels})
-target_link_libraries(emulator_kernels PRIVATE emulator_settings)
+target_link_libraries(emulator_kernels PRIVATE emulator_device)
 target_precompile_headers(emulator_kernels PRIVATE prelude.h)
-target_compile_options(emulator_kernels PRIVATE
-  -O1 -g1 -fsanitize=alignment -ftrivial-auto-var-init=pattern -Wno-attributes -Wno-psabi)
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-ftrivial-auto-var-init=pattern can_fill_locals)
+if(can_fill_locals)
+  target_compile_options(emulator_kernels PRIVATE -ftrivial-auto-var-init=pattern)
+endif()
 
 file(GLOB host CONFIGURE_DEPENDS
   ${root}/src/core/*.cpp ${root}/src/*/api.cpp ${root}/src/bindings/*.cpp)
@@ -39,3 +45,9 @@ target_link_options(tercet_emulated PRIVATE LINKER:-Bsymbolic)
 # clang-tidy should see each source once, as it is built for use.
 set_target_properties(emulator_kernels tercet_emulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 install(TARGETS tercet_emulated LIBRARY DESTINATION emulator COMPONENT emulator EXCLUDE_FROM_ALL)
+
+if(with_tests)
+  find_package(GTest REQUIRED)
+  add_executable(emulator_tests tests/machine_test.cpp)
+  target_link_libraries(emulator_tests PRIVATE emulator_device emulator_machine GTest::gtest_main)
+endif()

@@ -17,6 +17,7 @@ void combine_if_complete(const Thread& thread) {
     if (other.mask != thread.mask || other.combine != thread.combine) return;
     shares[other.lane] = other.share;
   }
+  complete_fence(*warp.block);
   thread.combine(shares.data());
   warp.converging &= ~needed;
   for (unsigned left = needed; left != 0; left &= left - 1) {

@@ -84,7 +84,7 @@ void mbarrier_wait(void* barrier, int parity);
 
 // Shared memory
 
-void* dynamic_shared(size_t bytes);
+void* dynamic_shared(size_t bytes);  // starts at shared address 1024, as on a Hopper
 uint32_t shared_address(const void* pointer);
 uint32_t address_in_cluster(uint32_t address, int rank);  // mapa
 
@@ -93,6 +93,9 @@ void* shared_pointer(uint32_t address, size_t bytes, size_t alignment);
 
 // Fills memory with what is NaN in every float type, and far out of range as an index.
 void poison(void* memory, size_t bytes);
+
+// Shows the block's writes so far to wgmma and bulk stores, which otherwise read them as NaN.
+void fence_async_proxy();
 
 // Asynchronous copies. A destination in shared memory holds NaN until the copy lands.
 

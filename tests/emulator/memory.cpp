@@ -22,7 +22,16 @@ constexpr int kMaxClusterBlocks = 16;
 constexpr uint16_t kPoison = 0x7fff;
 
 alignas(1024) std::byte dynamic_memory[kMaxClusterBlocks][kMaxSharedBytes];
+alignas(1024) std::byte fenced_memory[kMaxClusterBlocks][kMaxSharedBytes];  // as at the last fence
 std::span<std::byte> static_memory;
+
+// Static shared memory has no such copy, and so needs no fence here.
+std::byte* fenced_copy(const void* place) {
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(place) - reinterpret_cast<uintptr_t>(dynamic_memory);
+  return offset < sizeof fenced_memory ? reinterpret_cast<std::byte*>(fenced_memory) + offset
+                                       : nullptr;
+}
 
 std::span<std::byte> thread_local_segment() {
   static thread_local std::byte member;
@@ -60,7 +69,34 @@ void prepare_shared_memory() {
   for (Block& block : cluster.blocks) {
     block.shared = dynamic_memory[block.rank];
     poison(block.shared, cluster.shared_bytes);
+    poison(fenced_memory[block.rank], cluster.shared_bytes);
   }
+}
+
+void fence_async_proxy() { self->warp->block->fence_requested = true; }
+
+void complete_fence(Block& block) {
+  if (!block.fence_requested) return;
+  block.fence_requested = false;
+  std::memcpy(fenced_memory[block.rank], block.shared, cluster.shared_bytes);
+}
+
+void read_through_async_proxy(void* to, const void* from, size_t bytes) {
+  complete_fence(*self->warp->block);
+  std::memcpy(to, from, bytes);
+  const std::byte* fenced = fenced_copy(from);
+  if (fenced && poison_differences(to, fenced, bytes)) {
+    note("reads what was written after the last fence_proxy_async", from);
+  }
+}
+
+bool poison_differences(void* memory, const void* other, size_t bytes) {
+  if (std::memcmp(memory, other, bytes) == 0) return false;
+  auto* words = static_cast<uint16_t*>(memory);
+  for (size_t i = 0; i < bytes / 2; ++i) {
+    if (words[i] != static_cast<const uint16_t*>(other)[i]) words[i] = kPoison;
+  }
+  return true;
 }
 
 bool static_shared_is_untouched() {
@@ -134,22 +170,25 @@ void bulk_load(uint32_t to, const void* from, int bytes, void* barrier) {
   const auto* first = static_cast<const std::byte*>(from);
   defer([place, barrier, data = std::vector(first, first + bytes)] {
     std::memcpy(place, data.data(), data.size());
+    if (std::byte* fenced = fenced_copy(place)) std::ranges::copy(data, fenced);
     mbarrier_complete_bytes(barrier, static_cast<int>(data.size()));
   });
   poison(place, bytes);
 }
 
 void BulkStore::finish() const {
-  if (!std::equal(at_start.begin(), at_start.end(), from)) {
-    fail("the source of its bulk store changed before this wait");
-  }
   std::ranges::copy(at_start, to);
+  if (poison_differences(to, from, at_start.size())) {
+    note("waits for a bulk store whose source is not what it was at the fence", from);
+  }
 }
 
 void bulk_store(void* to, uint32_t from, int bytes) {
   check_bulk(to, bytes);
-  const auto* first = static_cast<const std::byte*>(shared_pointer(from, bytes, 16));
-  self->stores.start({static_cast<std::byte*>(to), first, {first, first + bytes}});
+  BulkStore store{static_cast<std::byte*>(to), shared_pointer(from, bytes, 16),
+                  std::vector<std::byte>(bytes)};
+  read_through_async_proxy(store.at_start.data(), store.from, bytes);
+  self->stores.start(std::move(store));
 }
 
 void bulk_commit() { self->stores.commit(); }

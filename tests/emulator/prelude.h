@@ -79,10 +79,7 @@ inline size_t __cvta_generic_to_shared(const void* pointer) {
 
 inline void __trap() { emulator::fail("traps"); }
 inline void __nanosleep(unsigned /*nanoseconds*/) { emulator::yield(); }
-inline void __builtin_assume_holds(bool holds) {
-  if (!holds) emulator::fail("makes a false assumption");
-}
-#define __builtin_assume __builtin_assume_holds
+#define __builtin_assume(truth) ((truth) ? void() : emulator::fail("makes a false assumption"))
 
 inline void __syncthreads() { emulator::sync_block(false); }
 inline int __syncthreads_count(int vote) { return emulator::sync_block(vote != 0); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <iostream>
 #include <map>
 #include <mutex>
 #include <random>
@@ -25,6 +26,7 @@ const std::function<void()>* running_kernel;
 void* scheduler_stack;
 std::string failure;
 bool yielded;
+bool noted;
 
 unsigned volume(dim3 extent) { return extent.x * extent.y * extent.z; }
 
@@ -202,6 +204,7 @@ void run_grid(const LaunchShape& shape, const std::function<void()>& kernel) {
   const std::scoped_lock lock(one_at_a_time);
   const FaultHandler handler;
   running_kernel = &kernel;
+  noted = false;
   gridDim = shape.grid;
   blockDim = shape.block;
   const int order = setting("TERCET_EMULATE_ORDER", 0);
@@ -234,6 +237,12 @@ void fail(const std::string& problem) {
             problem + trace_from(__builtin_frame_address(0));
   block_on({&kForever, kForever});
   std::abort();
+}
+
+void note(const char* hazard, const void* shared) {
+  if (std::exchange(noted, true)) return;
+  std::cerr << "emulator: " << describe(*self->warp) << ' ' << hazard << ", at shared address "
+            << shared_address(shared) << '\n';
 }
 
 void yield() {

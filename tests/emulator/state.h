@@ -48,7 +48,7 @@ struct Copy {
 
 struct BulkStore {
   std::byte* to;
-  const std::byte* from;
+  const void* from;
   std::vector<std::byte> at_start;
 
   void finish() const;
@@ -92,6 +92,7 @@ struct Block {
   uint3 index;
   int rank;
   std::byte* shared;
+  bool fence_requested;
   int live_warps;
   std::array<NamedBarrier, 16> barriers;
   int spare_registers;
@@ -150,6 +151,18 @@ void leave_barriers();
 // Gives the cluster's blocks poisoned shared memory, and checks how they left it.
 void prepare_shared_memory();
 bool static_shared_is_untouched();
+
+// Carries out a requested proxy fence. Lanes request it one by one, and it is costly.
+void complete_fence(Block& block);
+
+// Copies shared memory as wgmma and bulk stores see it.
+void read_through_async_proxy(void* to, const void* from, size_t bytes);
+
+// Poisons the 16-bit words that differ from the other memory's, and says whether any do.
+bool poison_differences(void* memory, const void* other, size_t bytes);
+
+// Explains NaN in the results, once for each launch. They may be in elements that nothing uses.
+void note(const char* hazard, const void* shared);
 
 struct LaunchShape {
   dim3 grid, block, cluster;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <limits>
 
 #include "emulator/state.h"
 
@@ -93,7 +92,7 @@ std::vector<OperandChunk> read_operand(uint64_t descriptor, bool transposed, int
       address += row / 8 * stride + row % 8 * line + i % 2 * (swizzled ? 16 : leading);
     }
     chunks[i].place = shared_pointer(address ^ (address >> 7 & (line_chunks - 1)) << 4, 16, 16);
-    std::memcpy(chunks[i].at_start.data(), chunks[i].place, 16);
+    read_through_async_proxy(chunks[i].at_start.data(), chunks[i].place, 16);
   }
   return chunks;
 }
@@ -102,17 +101,13 @@ std::vector<OperandChunk> read_operand(uint64_t descriptor, bool transposed, int
 void widen_operand(Half type, const std::vector<OperandChunk>& chunks, bool transposed, float* to,
                    int step, int depth_step) {
   for (int i = 0; i < std::ssize(chunks); ++i) {
-    const auto* now = static_cast<const uint16_t*>(chunks[i].place);
-    float values[8];
-    for (int j = 0; j < 8; ++j) values[j] = widen(type, now[j]);
-    if (std::memcmp(now, chunks[i].at_start.data(), 16) != 0) {
-      for (int j = 0; j < 8; ++j) {
-        if (now[j] != chunks[i].at_start[j]) values[j] = std::numeric_limits<float>::quiet_NaN();
-      }
+    std::array<uint16_t, 8> bits = chunks[i].at_start;
+    if (poison_differences(bits.data(), chunks[i].place, 16)) {
+      note("waits for a wgmma whose operand has changed since it started", chunks[i].place);
     }
     float* first = to + (transposed ? i / kDepth * 8 * step + i % kDepth * depth_step
                                     : i / 2 * step + i % 2 * 8 * depth_step);
-    for (int j = 0; j < 8; ++j) first[j * (transposed ? step : depth_step)] = values[j];
+    for (int j = 0; j < 8; ++j) first[j * (transposed ? step : depth_step)] = widen(type, bits[j]);
   }
 }
 

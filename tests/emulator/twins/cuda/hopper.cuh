@@ -19,7 +19,7 @@ void setmaxnreg() {
   emulator::set_registers(kCount, kAtLaunch);
 }
 
-inline void fence_proxy_async() {}
+inline void fence_proxy_async() { emulator::fence_async_proxy(); }
 
 inline void prefetch_l2(const void* from, int bytes) {
   if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) emulator::fail("misaligns a prefetch");
