@@ -1,0 +1,73 @@
+// The small passes between the sweeps over the streams, which both GPU backends share.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "mhc/gates.h"
+
+namespace tercet::mhc {
+
+// Sums that blocks have left in parts, [parts, size]. They are added up in order.
+struct PartialSums {
+  float* data = nullptr;
+  int parts = 0;
+  int64_t size = 0;
+
+  static PartialSums take(Launch& launch, int parts, int64_t size) {
+    return {launch.take<float>(parts * size), parts, size};
+  }
+
+  [[nodiscard]] TERCET_DEVICE float* part(int index) const { return data + index * size; }
+
+  [[nodiscard]] TERCET_DEVICE float total(int64_t index) const {
+    float sum = 0;
+#pragma unroll 16
+    for (int i = 0; i < parts; ++i) sum += part(i)[index];
+    return sum;
+  }
+};
+
+// The rows of phi for the usual streams, and the weights that merge a branch into them.
+inline constexpr int kUsualRows = kUsualStreams * (kUsualStreams + 2);
+inline constexpr int kUsualMixing = kUsualStreams * (kUsualStreams + 1);
+
+// Writes one of the gradients of those weights, which are numbered with h_res first.
+TERCET_DEVICE void store_d_mixing(const Branch& d_branch, int64_t token, int index, float value) {
+  constexpr int kCells = kUsualStreams * kUsualStreams;
+  if (index >= kCells) {
+    d_branch.h_post[token * kUsualStreams + (index - kCells)] = value;
+  } else if (d_branch.h_res) {
+    d_branch.h_res[token * kCells + index] = value;
+  }
+}
+
+// Two numbers as bf16 high and low parts, whose sum keeps 16 bits and the range of fp32.
+struct SplitPair {
+  uint32_t high, low;
+};
+
+TERCET_DEVICE SplitPair split(float first, float second) {
+  const uint32_t high = gpu::pack<gpu::bf16>(first, second);
+  const float2 kept = gpu::unpack<gpu::bf16>(high);
+  return {high, gpu::pack<gpu::bf16>(first - kept.x, second - kept.y)};
+}
+
+// A token's dm for the tensor cores, in pairs. Rows that the head lacks are zeros.
+struct alignas(16) SplitRowGradients {
+  uint32_t high[kUsualRows / 2], low[kUsualRows / 2];
+};
+
+// Each of these takes its own scratch, and so must also be called while planning.
+
+// Finishes the projection and derives the weights. `sums` has `pitch` values for each token: the
+// rows first, and the squares last.
+void enqueue_gates(const PreParams& p, PartialSums sums, int pitch, Launch& launch);
+
+// Fills in `gradients` from their dots, and `split_d_m` if it is given.
+void enqueue_gates_backward(const PreBackwardParams& p, const GateGradients& gradients,
+                            SplitRowGradients* split_d_m, Launch& launch);
+
+// Finishes the parameters' gradients, and the previous branch's weights' if `d_mixing` is given.
+void enqueue_totals(const PreBackwardParams& p, const GateGradients& gradients, PartialSums d_phi,
+                    PartialSums d_mixing, Launch& launch);
+
+}  // namespace tercet::mhc

@@ -1,0 +1,79 @@
+// What a thread does with a few neighbouring channels of one token. Merging a branch is a 5 x 4
+// product, whose sources are the four streams and the branch's output.
+#pragma once
+
+#include "mhc/passes.cuh"
+
+namespace tercet::mhc::sm90 {
+
+using namespace gpu;
+
+inline constexpr int kStreams = kUsualStreams;
+inline constexpr int kSources = kStreams + 1;
+
+// 16-bit channels that move with one instruction.
+template <int kPairs>
+struct alignas(4 * kPairs) Packed {
+  uint32_t pairs[kPairs];
+};
+
+// h_res and then h_post.
+struct alignas(16) Mixing {
+  float weights[kSources][kStreams];
+};
+
+TERCET_DEVICE float2 multiply_add(float weight, float2 x, float2 sum) {
+  return {fmaf(weight, x.x, sum.x), fmaf(weight, x.y, sum.y)};
+}
+
+TERCET_DEVICE float add_dot(float2 a, float2 b, float sum) {
+  return fmaf(a.y, b.y, fmaf(a.x, b.x, sum));
+}
+
+// The sum over i of weight(i) sources[i], rounded.
+template <class T, int kCount, int kPairs, class Weight>
+TERCET_DEVICE Packed<kPairs> weighted_sum(const Packed<kPairs> (&sources)[kCount], Weight weight) {
+  Packed<kPairs> result;
+#pragma unroll
+  for (int k = 0; k < kPairs; ++k) {
+    float2 sum{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      sum = multiply_add(weight(i), unpack<T>(sources[i].pairs[k]), sum);
+    result.pairs[k] = pack<T>(sum.x, sum.y);
+  }
+  return result;
+}
+
+template <class T, int kPairs>
+TERCET_DEVICE Packed<kPairs> merged(const Mixing& mixing, const Packed<kPairs> (&sources)[kSources],
+                                    int stream) {
+  return weighted_sum<T>(sources, [&](int i) { return mixing.weights[i][stream]; });
+}
+
+// Replaces the sources by their gradients, and adds to the weights'. d_y(stream, pair) is fp32.
+template <class T, int kPairs, class Upstream>
+TERCET_DEVICE void merge_backward(const Mixing& mixing, Upstream d_y,
+                                  Packed<kPairs> (&sources)[kSources],
+                                  float (&d_mixing)[kUsualMixing]) {
+#pragma unroll
+  for (int k = 0; k < kPairs; ++k) {
+#pragma unroll
+    for (int i = 0; i < kSources; ++i) {
+      const float2 source = unpack<T>(sources[i].pairs[k]);
+      float2 sum{};
+#pragma unroll
+      for (int j = 0; j < kStreams; ++j) {
+        sum = multiply_add(mixing.weights[i][j], d_y(j, k), sum);
+        d_mixing[i * kStreams + j] = add_dot(source, d_y(j, k), d_mixing[i * kStreams + j]);
+      }
+      sources[i].pairs[k] = pack<T>(sum.x, sum.y);
+    }
+  }
+}
+
+// The passes around the gates, in tokens.cu.
+void enqueue_collapse(const PreParams& p, Launch& launch);
+void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch);
+
+}  // namespace tercet::mhc::sm90

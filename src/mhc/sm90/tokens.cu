@@ -1,0 +1,174 @@
+// The passes that need no phi: post, the collapse, and their backwards. A thread loads 16 bytes of
+// every vector of a token before it uses any, and several blocks share an SM.
+//
+// The collapse and its backward take the tokens last to first. The pass before each went first to
+// last, so the streams that it read last are still in L2.
+#include "mhc/sm90/mixing.cuh"
+
+namespace tercet::mhc {
+namespace sm90 {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpThreads;
+constexpr int kChannels = 8;  // of one thread
+constexpr int kSpan = kThreads * kChannels;
+
+using Chunk = Packed<kChannels / 2>;
+
+struct Place {
+  int token;
+  int channel;
+
+  // The forwards have no sums over channels, so their blocks take one span each.
+  static Grid grid(const Sizes& p) {
+    return {int64_t{p.tokens} * ceil_div(p.width, kSpan), kThreads};
+  }
+  static TERCET_DEVICE Place in_grid(const Sizes& p) {
+    const int spans = ceil_div(p.width, kSpan);
+    return {block_index() / spans, block_index() % spans * kSpan + thread_index() * kChannels};
+  }
+
+  [[nodiscard]] TERCET_DEVICE Chunk& of(const Rows& rows, int stream = 0) const {
+    return *reinterpret_cast<Chunk*>(rows.at<uint16_t>({0, token}, stream) + channel);
+  }
+
+  template <int kCount>
+  TERCET_DEVICE void load_streams(const Rows& rows, Chunk (&to)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) to[i] = of(rows, i);
+  }
+};
+
+TERCET_DEVICE Mixing load_mixing(const Branch& branch, int64_t token) {
+  Mixing mixing;
+#pragma unroll
+  for (int i = 0; i < kSources; ++i) {
+    float4 row{i == 0 ? 1.0F : 0, i == 1 ? 1.0F : 0, i == 2 ? 1.0F : 0, i == 3 ? 1.0F : 0};
+    if (i == kStreams) {
+      row = reinterpret_cast<const float4*>(branch.h_post)[token];
+    } else if (branch.h_res) {
+      row = reinterpret_cast<const float4*>(branch.h_res)[token * kStreams + i];
+    }
+    memcpy(mixing.weights[i], &row, sizeof row);
+  }
+  return mixing;
+}
+
+// Returns, in thread k, the block's sum of values[k].
+template <int kCount>
+TERCET_DEVICE float sum_over_block(float (&values)[kCount]) {
+  __shared__ float warp_sums[kWarps][kCount];
+  sum_and_spread<2, 1, kCount>(values);
+#pragma unroll
+  for (int k = 0; k < kCount / 4; ++k) {
+#pragma unroll
+    for (int step = 4; step < kWarpThreads; step *= 2) {
+      values[k] += __shfl_xor_sync(kAllLanes, values[k], step);
+    }
+    if (lane_index() < 4) warp_sums[warp_index()][lane_index() * (kCount / 4) + k] = values[k];
+  }
+  __syncthreads();
+  float sum = 0;
+#pragma unroll
+  for (const auto& own : warp_sums) sum += own[thread_index() % kCount];
+  return sum;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) post(const __grid_constant__ PostParams p) {
+  const Place place = Place::in_grid(p);
+  if (place.channel >= p.width) return;
+  Chunk sources[kSources];
+  place.load_streams(p.x, sources);
+  sources[kStreams] = place.of(p.branch.h_out);
+  const Mixing mixing = load_mixing(p.branch, place.token);
+#pragma unroll
+  for (int j = 0; j < kStreams; ++j) place.of(p.y, j) = merged<T>(mixing, sources, j);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4)
+    post_backward(const __grid_constant__ PostBackwardParams p) {
+  Place place{block_index(), thread_index() * kChannels};
+  const Mixing mixing = load_mixing(p.branch, place.token);
+  float d_mixing[kUsualMixing] = {};
+#pragma unroll 1
+  for (; place.channel < p.width; place.channel += kSpan) {
+    Chunk sources[kSources], d_y[kStreams];
+    place.load_streams(p.d_y, d_y);
+    place.load_streams(p.x, sources);
+    sources[kStreams] = place.of(p.branch.h_out);
+    merge_backward<T>(
+        mixing, [&](int j, int k) { return unpack<T>(d_y[j].pairs[k]); }, sources, d_mixing);
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i) place.of(p.d_x, i) = sources[i];
+    place.of(p.d_branch.h_out) = sources[kStreams];
+  }
+  const float sum = sum_over_block(d_mixing);
+  if (thread_index() < kUsualMixing) store_d_mixing(p.d_branch, place.token, thread_index(), sum);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) collapse(const __grid_constant__ PreParams p) {
+  Place place = Place::in_grid(p);
+  place.token = p.tokens - 1 - place.token;
+  if (place.channel >= p.width) return;
+  Chunk u[kStreams];
+  place.load_streams(p.u, u);
+  const float* weights = p.collapse_weights() + int64_t{place.token} * kStreams;
+  place.of(p.out.h_in) = weighted_sum<T>(u, [&](int i) { return weights[i]; });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    collapse_backward(const __grid_constant__ PreBackwardParams p, float* dots) {
+  Place place{p.tokens - 1 - block_index(), thread_index() * kChannels};
+  float sums[kStreams] = {};
+#pragma unroll 1
+  for (; place.channel < p.width; place.channel += kSpan) {
+    Chunk u[kStreams];
+    place.load_streams(p.u, u);
+    const Chunk d_h_in = place.of(p.d_out.h_in);
+#pragma unroll
+    for (int k = 0; k < kChannels / 2; ++k) {
+#pragma unroll
+      for (int i = 0; i < kStreams; ++i) {
+        sums[i] = add_dot(unpack<T>(u[i].pairs[k]), unpack<T>(d_h_in.pairs[k]), sums[i]);
+      }
+    }
+  }
+  const float sum = sum_over_block(sums);
+  if (thread_index() < kStreams) dots[int64_t{place.token} * kStreams + thread_index()] = sum;
+}
+
+}  // namespace
+
+void enqueue_collapse(const PreParams& p, Launch& launch) {
+  if (launch.planning()) return;
+  with_half_type(p.dtype, [&]<class T>() { enqueue(launch, collapse<T>, Place::grid(p), p); });
+}
+
+void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch) {
+  if (launch.planning()) return;
+  with_half_type(p.dtype, [&]<class T>() {
+    enqueue(launch, collapse_backward<T>, {p.tokens, kThreads}, p, dots);
+  });
+}
+
+}  // namespace sm90
+
+void post_sm90(const PostParams& p, Launch& launch) {
+  using namespace sm90;
+  if (launch.planning()) return;
+  with_half_type(p.dtype, [&]<class T>() { enqueue(launch, post<T>, Place::grid(p), p); });
+}
+
+void post_backward_sm90(const PostBackwardParams& p, Launch& launch) {
+  using namespace sm90;
+  if (launch.planning()) return;
+  with_half_type(p.dtype,
+                 [&]<class T>() { enqueue(launch, post_backward<T>, {p.tokens, kThreads}, p); });
+}
+
+}  // namespace tercet::mhc
