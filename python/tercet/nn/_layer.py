@@ -8,8 +8,12 @@ from torch import Tensor, nn
 
 from tercet import reference
 from tercet.ops.key_ranges import KeyRanges
+from tercet.reference.kda_chunked import chunked_kda
 
 _BACKENDS = (None, "sm90", "cuda", "cpu", "reference")
+
+# In place of definitions that loop over tokens, which are too slow to train with.
+_FASTER_DEFINITIONS = {"kda": chunked_kda}
 
 
 class Layer(nn.Module):
@@ -25,7 +29,8 @@ class Layer(nn.Module):
     def _call(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs an operator on this layer's backend."""
         if self.backend == "reference":
-            return getattr(reference, operator.__name__)(*args, **kwargs)
+            name = operator.__name__
+            return (_FASTER_DEFINITIONS.get(name) or getattr(reference, name))(*args, **kwargs)
         return operator(*args, **kwargs, backend=self.backend)
 
     # The version is a tensor entry, because `state_dict._metadata` does not survive safetensors.
@@ -46,19 +51,24 @@ class Layer(nn.Module):
         if not holds:
             raise ValueError(f"{type(self).__name__}: {name} must be {need}, got {value}")
 
-    def _check_sizes(self, rope_dim: int, rope_base: float, **sizes: int | None) -> None:
+    def _check_sizes(self, **sizes: int | None) -> None:
         for name, size in sizes.items():
             self._require(size is None or size >= 1, name, "at least 1", size)
+
+    def _check_rope(self, rope_dim: int, rope_base: float) -> None:
         even = rope_dim >= 0 and rope_dim % 2 == 0
         self._require(even, "rope_dim", "even and at least 0", rope_dim)
         self._require(rope_base > 0, "rope_base", "positive", rope_base)
 
+    def _check_tokens(self, x: Tensor, dim: int) -> None:
+        if x.dim() not in (2, 3) or x.shape[-1] != dim:
+            self._require(False, "x", f"[T, {dim}] or [B, T, {dim}]", list(x.shape))
+
     def _check_input(
         self, x: Tensor, dim: int, ranges: KeyRanges, positions: Tensor | None
     ) -> None:
+        self._check_tokens(x, dim)
         name = type(self).__name__
-        if x.dim() not in (2, 3) or x.shape[-1] != dim:
-            raise ValueError(f"{name}: x must be [T, {dim}] or [B, T, {dim}], got {list(x.shape)}")
         if not isinstance(ranges, KeyRanges):
             raise TypeError(f"{name}: ranges must be a KeyRanges, got {type(ranges).__name__}")
         for label, tensor in (("ranges", ranges.start), ("positions", positions)):

@@ -56,7 +56,8 @@ class LightningIndexer(Layer):
     ) -> None:
         super().__init__(backend)
         sizes = {"dim": dim, "num_heads": num_heads, "topk": topk, "head_dim": head_dim}
-        self._check_sizes(rope_dim, rope_base, **sizes, query_dim=query_dim)
+        self._check_sizes(**sizes, query_dim=query_dim)
+        self._check_rope(rope_dim, rope_base)
         self._require(rope_dim <= head_dim, "rope_dim", f"at most head_dim, {head_dim}", rope_dim)
         self.dim, self.num_heads, self.topk, self.head_dim = dim, num_heads, topk, head_dim
         self.query_dim, self.rope_dim, self.rope_base = query_dim or dim, rope_dim, rope_base

@@ -67,9 +67,8 @@ class SparseMLA(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(backend)
+        self._check_rope(rope_dim, rope_base)
         self._check_sizes(
-            rope_dim,
-            rope_base,
             dim=dim,
             num_heads=num_heads,
             topk=topk,
