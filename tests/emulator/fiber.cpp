@@ -74,7 +74,7 @@ std::string trace_from(const void* frame) {
 }
 
 std::string trace_of_stack(const void* stack) {
-  return trace_from(static_cast<const void* const*>(stack) + kSavedRegisters - 1);
+  return trace_from(static_cast<const std::byte*>(stack) + (kSavedRegisters - 1) * sizeof(void*));
 }
 
 }  // namespace emulator

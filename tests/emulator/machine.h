@@ -9,8 +9,7 @@
 #include <functional>
 #include <string>
 
-inline uint3 threadIdx, blockIdx;
-inline dim3 blockDim, gridDim;
+inline uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 

@@ -140,7 +140,7 @@ struct Cluster {
   std::deque<std::function<void()>> events;
 };
 
-inline Cluster cluster;
+inline Cluster cluster;  // NOLINT(bugprone-throwing-static-initialization): only if out of memory
 inline Thread* self;
 
 void block_on(Wait wait);
