@@ -55,7 +55,7 @@ sanitize: $(VENV)/.test install
 emulate: $(VENV)/.test install
 	$(BIN)/cmake --build $(BUILD) --target tercet_emulated $(if $(CPP_TESTS),emulator_tests)
 	$(if $(CPP_TESTS),$(BUILD)/tests/emulator/emulator_tests --gtest_brief=1)
-	$(BIN)/cmake --install $(BUILD) --component emulator --prefix tests
+	install $(BUILD)/tests/emulator/libtercet_emulated.so tests/emulator/
 	TERCET_EMULATE=1 $(BIN)/python -m pytest $(or $(ARGS),-m 'sanitize and gpu')
 
 # clang-tidy sees headers through the files that include them. It borrows the compiler's omp.h, and

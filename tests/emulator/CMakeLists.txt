@@ -44,7 +44,6 @@ target_link_options(tercet_emulated PRIVATE LINKER:-Bsymbolic)
 
 # clang-tidy should see each source once, as it is built for use.
 set_target_properties(emulator_kernels tercet_emulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-install(TARGETS tercet_emulated LIBRARY DESTINATION emulator COMPONENT emulator EXCLUDE_FROM_ALL)
 
 if(with_tests)
   find_package(GTest REQUIRED)
