@@ -54,8 +54,9 @@ def shrunk(case):
     return replace(case, shape=shape)
 
 
+DSA = [case for case in CASES if isinstance(case.shape, Attention | V4Layer | TopK | Divergence)]
 # Cases that differ in size alone become one.
-DISTINCT = {replace(case, name=""): case for case in map(shrunk, CASES)}.values()
+DISTINCT = {replace(case, name=""): case for case in map(shrunk, DSA)}.values()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,6 @@
 """Kimi Delta Attention, token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +14,7 @@ from tercet.reference._slots import wide
 __all__ = ["kda", "kda_step", "kda_summary"]
 
 
-def activated(
+def _activated(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -29,7 +29,7 @@ def activated(
     dt_bias: Tensor | None = None,
     beta_limit: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The five inputs as the recurrence uses them: activated, scaled, and one for each value head."""
+    """The inputs as the recurrence uses them: activated, scaled, and one for each value head."""
     q = wide(q)
     k, v, g, beta = (x.to(q.dtype) for x in (k, v, g, beta))
     if normalize:
@@ -63,7 +63,8 @@ def _zero_states(k: Tensor, v: Tensor, offsets: Tensor | Sequence[int] | None) -
     return wide(k.new_zeros(documents, v.shape[-2], k.shape[-1], v.shape[-1]))
 
 
-def kda(
+def over_documents(
+    recur: Callable[..., tuple[Tensor, Tensor]],
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -75,18 +76,18 @@ def kda(
     output_final_state: bool = False,
     **activations: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Defines :func:`tercet.kda`."""
+    """Activates the inputs and runs a form of the recurrence on each document."""
     rows = [x if q.dim() == 4 else x[None] for x in (q, k, v, g, beta)]
     state = _zero_states(k, v, offsets)
     if initial_state is not None:
         state = initial_state.to(state.dtype)
     if offsets is None:
-        out, state = _recur(*activated(*rows, **activations), state)
+        out, state = recur(*_activated(*rows, **activations), state)
     else:
         bounds = [int(offset) for offset in offsets]
-        inputs = activated(*(x[:, : bounds[-1]] for x in rows), **activations)
+        inputs = _activated(*(x[:, : bounds[-1]] for x in rows), **activations)
         documents = [
-            _recur(*(x[:, start:end] for x in inputs), state=state[i, None])
+            recur(*(x[:, start:end] for x in inputs), state[i, None])
             for i, (start, end) in enumerate(pairwise(bounds))
         ]
         padding = torch.zeros_like(rows[2][:, bounds[-1] :], dtype=state.dtype)
@@ -95,11 +96,18 @@ def kda(
     return out.reshape(v.shape).to(v.dtype), state if output_final_state else None
 
 
+def kda(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Defines :func:`tercet.kda`."""
+    return over_documents(_recur, q, k, v, g, beta, **options)
+
+
 def kda_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, **activations: Any
 ) -> tuple[Tensor, Tensor]:
     """Defines :func:`tercet.kda_step`."""
-    inputs = activated(*(x[:, None] for x in (q, k, v, g, beta)), **activations)
+    inputs = _activated(*(x[:, None] for x in (q, k, v, g, beta)), **activations)
     out, state = _recur(*inputs, state)
     return out[:, 0].to(v.dtype), state
 

@@ -31,7 +31,14 @@ class Problem(ABC):
 
     Attributes:
         per_query, shared: The differentiable inputs with and without a row for each query.
+        sample, sample_dim: The independent slices that are checked, and the dimension they index.
+        limits: The errors allowed in the output and in gradients, with 16-bit inputs.
+        excused: The gradients that a peer which rounds may get wrong.
     """
+
+    sample_dim = 1
+    limits = 5e-3, 1.5e-2
+    excused: tuple[str, ...] = ()
 
     def __init__(self, per_query: dict[str, Tensor], shared: dict[str, Tensor]) -> None:
         self.per_query, self.shared = per_query, shared
@@ -59,26 +66,30 @@ class Problem(ABC):
         """The bytes moved if every input and result moves once."""
 
     def check_output(self, out: Tensor) -> Check:
-        error = _relative_error(out[:, self.sample], self._expected_output)
-        return Check(error, 1e-4 if self.is_fp32 else 5e-3)
+        error = _relative_error(self._sampled(out), self._expected_output)
+        return Check(error, 1e-4 if self.is_fp32 else self.limits[0])
 
     def check_gradients(self, out: Tensor) -> dict[str, Check]:
         """Differentiates the sampled queries alone, so that the keys' gradients are known too."""
         upstream, expected = self._expected_gradients
-        upstream = torch.zeros_like(out).index_copy_(1, self.sample, upstream.to(out.dtype))
-        gradients = torch.autograd.grad(out, self.leaves, upstream, retain_graph=True)
+        upstream = upstream.to(out.dtype)
+        d_out = torch.zeros_like(out).index_copy_(self.sample_dim, self.sample, upstream)
+        gradients = torch.autograd.grad(out, self.leaves, d_out, retain_graph=True)
         checks = {}
         for (name, truth), gradient in zip(expected.items(), gradients, strict=True):
-            actual = gradient[:, self.sample] if name in self.per_query else gradient
-            limit = 1e-4 if self.is_fp32 else 1.5e-2
+            actual = self._sampled(gradient) if name in self.per_query else gradient
+            limit = 1e-4 if self.is_fp32 else self.limits[1]
             checks[f"d_{name}"] = Check(_relative_error(actual, truth), limit)
         return checks
 
     def sampled(self, ranges: KeyRanges | None) -> KeyRanges | None:
         return ranges and KeyRanges(ranges.start[self.sample], ranges.end[self.sample])
 
+    def _sampled(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().index_select(self.sample_dim, self.sample)
+
     def _float64_inputs(self) -> dict[str, Tensor]:
-        inputs = {name: tensor.detach()[:, self.sample] for name, tensor in self.per_query.items()}
+        inputs = {name: self._sampled(tensor) for name, tensor in self.per_query.items()}
         return {name: tensor.detach().double() for name, tensor in (inputs | self.shared).items()}
 
     @functools.cached_property

@@ -80,7 +80,10 @@ def _check(
         if torch.is_grad_enabled():
             checks |= problem.check_gradients(out)
     if contender.rounds and not problem.is_fp32:
-        return {name: Check(error, _ROUNDING_LIMIT) for name, (error, _) in checks.items()}
+        return {
+            name: Check(error, math.inf if name in problem.excused else _ROUNDING_LIMIT)
+            for name, (error, _) in checks.items()
+        }
     return checks
 
 

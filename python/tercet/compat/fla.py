@@ -1,0 +1,220 @@
+"""The Kimi Delta Attention of flash-linear-attention (FLA) 0.5.2, with its signatures."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tercet.ops._common import check_optional, check_tensor
+from tercet.ops.kda import kda
+from tercet.ops.kda_step import kda_step
+from tercet.ops.kda_summary import kda_summary
+
+__all__ = ["chunk_kda", "fused_recurrent_kda"]
+
+_TOKENS = "q", "k", "v", "g", "beta"
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """:func:`tercet.kda` on batched input. Unknown keywords are ignored.
+
+    Args:
+        use_gate_in_kernel: Activates ``g`` with the keywords ``A_log`` and ``dt_bias``. The gate is
+            bounded if ``lower_bound`` is given, and softplus otherwise.
+        safe_gate, disable_recompute: These do not change the result.
+        return_intermediate_states: In inference mode, also returns the state that enters each chunk
+            of ``chunk_size`` tokens (a keyword: 32 or 64), as ``[B, chunks, HV, K, V]`` in the type
+            of ``k``. This reads ``cu_seqlens`` on the host, unless ``cu_seqlens_cpu`` is given.
+        state_v_first: Whether states are ``[V, K]``. Such results are transposed views.
+        cp_context: Must be None.
+
+    Returns:
+        The output in the type of ``q``, and the fp32 final state or None.
+    """
+    if cp_context is not None:
+        raise NotImplementedError("chunk_kda: cp_context must be None: it runs on one device")
+    state_v_first = _values_first("chunk_kda", state_v_first, kwargs)
+    inputs = _inputs("chunk_kda", (q, k, v, g, beta), initial_state, cu_seqlens)
+    if initial_state is not None and initial_state.dtype != torch.float32:
+        raise ValueError(f"chunk_kda: initial_state must be float32, got {initial_state.dtype}")
+    chunk_size = kwargs.get("chunk_size", 64)
+    if chunk_size not in (32, 64):
+        raise ValueError(f"chunk_kda: chunk_size must be 32 or 64, got {chunk_size}")
+    if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
+        raise ValueError(
+            f"chunk_kda: lower_bound must be in [-5, 0) with safe_gate, got {lower_bound}"
+        )
+    if return_intermediate_states and (disable_recompute or not torch.is_inference_mode_enabled()):
+        raise ValueError(
+            "chunk_kda: return_intermediate_states must come with torch.inference_mode() "
+            "and without disable_recompute"
+        )
+    inputs |= {"scale": scale, "normalize": use_qk_l2norm_in_kernel}
+    inputs["beta_limit"] = _beta_limit("chunk_kda", use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    if use_gate_in_kernel:
+        inputs |= _gate("chunk_kda", kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound)
+
+    state = _oriented(initial_state, state_v_first)
+    out, final_state = kda(
+        **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state
+    )
+    results = out.to(q.dtype), _oriented(final_state, state_v_first)
+    if not return_intermediate_states:
+        return results
+    offsets = cu_seqlens if cu_seqlens is None or cu_seqlens_cpu is None else cu_seqlens_cpu
+    entering = _entering_states(inputs, state, offsets, chunk_size)
+    return *results, _oriented(entering.to(k.dtype), state_v_first)
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """As :func:`chunk_kda`, but the output has the type of ``v``. It has gradients too.
+
+    Batch rows of one token with an ``initial_state`` take :func:`tercet.kda_step`.
+    """
+    operator = "fused_recurrent_kda"
+    state_v_first = _values_first(operator, state_v_first, kwargs)
+    inputs = _inputs(operator, (q, k, v, g, beta), initial_state, cu_seqlens)
+    inputs |= {"scale": scale, "normalize": use_qk_l2norm_in_kernel}
+    inputs["beta_limit"] = _beta_limit(operator, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    if use_gate_in_kernel:
+        inputs |= _gate(operator, A_log, dt_bias, lower_bound)
+
+    state = _oriented(initial_state, state_v_first)
+    if state is not None and cu_seqlens is None and q.shape[1] == 1:
+        token = {name: inputs[name].squeeze(1) for name in _TOKENS}
+        out, state = kda_step(**inputs | token, state=state.float())
+        out = out.unsqueeze(1)
+    else:
+        out, state = kda(
+            **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state
+        )
+    return out.to(v.dtype), _oriented(state, state_v_first) if output_final_state else None
+
+
+def _values_first(operator: str, state_v_first: bool, kwargs: dict[str, Any]) -> bool:
+    if "transpose_state_layout" not in kwargs:
+        return state_v_first
+    if state_v_first:
+        raise ValueError(f"{operator}: state_v_first must not come with transpose_state_layout")
+    message = f"{operator}: transpose_state_layout is the old name of state_v_first"
+    warnings.warn(message, DeprecationWarning, stacklevel=3)
+    return bool(kwargs["transpose_state_layout"])
+
+
+def _oriented(state: Tensor | None, values_first: bool) -> Tensor | None:
+    return state.mT if values_first and state is not None else state
+
+
+def _inputs(
+    operator: str, tokens: tuple[Tensor, ...], state: Tensor | None, cu_seqlens: Tensor | None
+) -> dict[str, Any]:
+    """The five tensors by name, with q, k and v in one type."""
+    inputs = dict(zip(_TOKENS, tokens, strict=True))
+    for name, tensor in inputs.items():
+        check_tensor(operator, name, tensor)
+    check_optional(operator, "initial_state", state)
+    q, k, v = tokens[:3]
+    for name, given in (("q", q), ("initial_state", state)):
+        if given is not None and given.dim() != 4:
+            raise ValueError(f"{operator}: {name} must have 4 dimensions, got {list(given.shape)}")
+    if cu_seqlens is not None:
+        if q.shape[0] != 1:
+            raise ValueError(
+                f"{operator}: cu_seqlens must come with a batch of 1, got {q.shape[0]}"
+            )
+        if state is not None and state.shape[0] != len(cu_seqlens) - 1:
+            raise ValueError(
+                f"{operator}: initial_state must have a state for each of {len(cu_seqlens) - 1} "
+                f"sequences, got {state.shape[0]}"
+            )
+    if q.dtype == k.dtype == v.dtype:
+        return inputs
+    return inputs | {"q": q.float(), "k": k.float(), "v": v.float()}
+
+
+def _beta_limit(operator: str, sigmoid: bool, allow_neg_eigval: bool) -> float | None:
+    if allow_neg_eigval and not sigmoid:
+        raise ValueError(f"{operator}: allow_neg_eigval must come with use_beta_sigmoid_in_kernel")
+    return (2.0 if allow_neg_eigval else 1.0) if sigmoid else None
+
+
+def _gate(
+    operator: str, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+) -> dict[str, Any]:
+    check_optional(operator, "A_log", a_log)
+    check_optional(operator, "dt_bias", dt_bias)
+    parameters = {
+        "a_log": None if a_log is None else a_log.flatten(),
+        "dt_bias": None if dt_bias is None else dt_bias.flatten(),
+    }
+    if lower_bound is not None:
+        return {"gate": "bounded", "lower_bound": lower_bound, **parameters}
+    if a_log is None:
+        raise ValueError(f"{operator}: A_log must be given for the softplus gate, got None")
+    return {"gate": "softplus", **parameters}
+
+
+def _entering_states(
+    inputs: dict[str, Any], initial: Tensor | None, offsets: Tensor | None, chunk_size: int
+) -> Tensor:
+    """Summarises every chunk as a document of its own, then applies the summaries in turn."""
+    batch, length = inputs["k"].shape[:2]
+    bounds = [row * length for row in range(batch + 1)] if offsets is None else offsets.tolist()
+    documents = [range(start, end, chunk_size) for start, end in pairwise(bounds)]
+    chunk_offsets = [*(start for starts in documents for start in starts), bounds[-1]]
+    packed = {name: inputs[name].flatten(0, 1) for name in _TOKENS}
+    added, transition, _ = kda_summary(**inputs | packed, offsets=chunk_offsets)
+    assert added is not None
+    assert transition is not None
+    entering, first = torch.empty_like(added), 0
+    for document, starts in enumerate(documents):
+        state = added.new_zeros(added.shape[1:]) if initial is None else initial[document]
+        for chunk in range(first, first + len(starts)):
+            entering[chunk] = state
+            with torch.autocast(state.device.type, enabled=False):
+                state = torch.baddbmm(added[chunk], transition[chunk], state)
+        first += len(starts)
+    return entering.unflatten(0, (batch, first // max(batch, 1)))
