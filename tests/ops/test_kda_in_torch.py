@@ -81,8 +81,9 @@ def test_one_full_graph_serves_ten_lengths(backend):
     graphs = []
 
     def counting(graph, example_inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+        # Counted afterwards: PyTorch abandons a first attempt when a float is an argument.
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs))
+        return graphs[-1]
 
     def attend(**arguments):
         return tercet.kda(**arguments, backend=backend.name)

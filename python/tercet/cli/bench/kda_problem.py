@@ -11,7 +11,7 @@ from tercet.cli.bench.inputs import normal, size_bytes
 from tercet.cli.bench.kda_chunked import chunked_kda
 from tercet.cli.bench.problem import Passes, Problem, over
 
-_SAMPLED_HEADS = 2
+_SAMPLED_HEADS = 4
 LOWER_BOUND = -5.0
 
 # The range of dt_bias. Under the bounded gate, -7 keeps 99.5% of the state per token, and 3 keeps 1%.
