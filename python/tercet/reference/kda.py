@@ -14,7 +14,7 @@ from tercet.reference._slots import wide
 __all__ = ["kda", "kda_step", "kda_summary"]
 
 
-def _activated(
+def activated(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -82,10 +82,10 @@ def over_documents(
     if initial_state is not None:
         state = initial_state.to(state.dtype)
     if offsets is None:
-        out, state = recur(*_activated(*rows, **activations), state)
+        out, state = recur(*activated(*rows, **activations), state)
     else:
         bounds = [int(offset) for offset in offsets]
-        inputs = _activated(*(x[:, : bounds[-1]] for x in rows), **activations)
+        inputs = activated(*(x[:, : bounds[-1]] for x in rows), **activations)
         documents = [
             recur(*(x[:, start:end] for x in inputs), state[i, None])
             for i, (start, end) in enumerate(pairwise(bounds))
@@ -107,7 +107,7 @@ def kda_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, **activations: Any
 ) -> tuple[Tensor, Tensor]:
     """Defines :func:`tercet.kda_step`."""
-    inputs = _activated(*(x[:, None] for x in (q, k, v, g, beta)), **activations)
+    inputs = activated(*(x[:, None] for x in (q, k, v, g, beta)), **activations)
     out, state = _recur(*inputs, state)
     return out[:, 0].to(v.dtype), state
 
