@@ -80,6 +80,11 @@ def test_grouped_heads_in_a_batch(backend, heads, group):
     check_kda(backend, kda_inputs(backend.device, 70, batch=2, heads=heads, group=group))
 
 
+def test_more_rows_than_one_round_of_scratch_holds(general_backend):
+    sizes = {"batch": 4100, "heads": 1, "widths": (5, 3), "dtype": torch.float32, "states": True}
+    check_kda(general_backend, kda_inputs(general_backend.device, 2, **sizes))
+
+
 OPTIONS = {
     "scale": ("mixed", {"scale": -0.7}),
     "negative_eigenvalues": ("mixed", {"beta_limit": 2.0}),

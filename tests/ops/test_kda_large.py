@@ -67,13 +67,13 @@ def test_the_default_backend_agrees_with_cuda_at_a_models_size(gate):
     assert_kda_accurate(run_kda(tercet.kda, inputs), expected)
 
 
-def test_two_heads_of_a_models_size_against_float64(gpu_backend):
+def test_four_heads_of_a_models_size_against_float64(gpu_backend):
     """Its scratch makes the cuda backend take the sequence in several rounds."""
     inputs = large_inputs(8192, 32, 8)
 
     def last_heads(x):
-        x = tokens_of(x, (slice(None), slice(-2, None)))
-        sizes = {"a_log": 2, "dt_bias": 256, "d_a_log": 2, "d_dt_bias": 256}
+        x = tokens_of(x, (slice(None), slice(-4, None)))
+        sizes = {"a_log": 4, "dt_bias": 512, "d_a_log": 4, "d_dt_bias": 512}
         return x | {name: x[name][-size:] for name, size in sizes.items() if name in x}
 
     assert_kda_accurate(

@@ -217,4 +217,4 @@ def _entering_states(
             with torch.autocast(state.device.type, enabled=False):
                 state = torch.baddbmm(added[chunk], transition[chunk], state)
         first += len(starts)
-    return entering.unflatten(0, (batch, first // max(batch, 1)))
+    return torch.unflatten(entering, 0, (batch, first // max(batch, 1)))

@@ -11,28 +11,29 @@ from tercet.reference.kda import over_documents
 
 
 def chunked_kda(
-    *, chunk: int = 64, block: int = 16, **arguments: Any
+    *tokens: Tensor, chunk: int = 64, block: int = 16, **arguments: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of ``tercet.reference.kda``, by name.
+    """Takes the arguments of ``tercet.reference.kda``.
 
     The decay over half a ``block`` of tokens must fit the type, as must its inverse. Blocks of 16
     take gates down to -5 in fp32 and -80 in float64, and blocks of 1 take any.
     """
-    return over_documents(functools.partial(_recur, chunk=chunk, block=block), **arguments)
+    recur = functools.partial(_recur, chunk=chunk, block=block)
+    return over_documents(recur, *tokens, **arguments)
 
 
 def _overlaps(q: Tensor, k: Tensor, total: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """Each query, and each key, times the decayed keys before it in its chunk."""
     position = torch.arange(k.shape[-2], device=k.device)
     later_block = position[::block, None] + block <= position
-    blocks = total.unflatten(-2, (-1, block))
+    blocks = torch.unflatten(total, -2, (-1, block))
     middle = blocks[..., block // 2, None, :]
     since_middle = (blocks - middle).exp()
     until_middle = (middle - total[..., None, :, :]).masked_fill(later_block[..., None], 0).exp()
     keys = (k[..., None, :, :] * until_middle).mT
 
     def times_keys(x: Tensor) -> Tensor:
-        return (x.unflatten(-2, (-1, block)) * since_middle @ keys).flatten(-3, -2)
+        return torch.flatten(torch.unflatten(x, -2, (-1, block)) * since_middle @ keys, -3, -2)
 
     return times_keys(q).tril(), times_keys(k).tril(-1)
 
@@ -45,7 +46,7 @@ def _recur(*inputs: Tensor, chunk: int, block: int) -> tuple[Tensor, Tensor]:
 
     def in_chunks(x: Tensor) -> Tensor:  # [chunks, B, H, chunk, width]
         x = functional.pad(x, (0, 0, 0, 0, 0, -length % chunk))
-        return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).contiguous()
+        return torch.unflatten(x, 1, (-1, chunk)).permute(1, 0, 3, 2, 4).contiguous()
 
     q, k, v, g, beta = map(in_chunks, (q, k, v, g, beta[..., None]))
     total = g.cumsum(dim=-2)

@@ -14,7 +14,7 @@ from tercet.cli.bench.problem import Passes, Problem, over
 _SAMPLED_HEADS = 4
 LOWER_BOUND = -5.0
 
-# The range of dt_bias. Under the bounded gate, -7 keeps 99.5% of the state per token, and 3 keeps 1%.
+# The range of dt_bias. Under the bounded gate, a token keeps 99.5% of the state at -7, and 1% at 3.
 _BIASES = {
     "random": (-2, 2),
     "slow": (-8, -6),
@@ -97,7 +97,8 @@ class KdaProblem(Problem):
     def reference(self, inputs: dict[str, Tensor]) -> Tensor:
         a_log, dt_bias = inputs["a_log"], inputs["dt_bias"].view(self.shape.heads, -1)
         parameters = {"a_log": a_log[self.sample], "dt_bias": dt_bias[self.sample].flatten()}
-        return chunked_kda(**self.arguments | inputs | parameters)[0]
+        arguments: dict[str, Any] = self.arguments | inputs | parameters
+        return chunked_kda(**arguments)[0]
 
     def flops(self, passes: Passes) -> int:
         return over(passes, 6, 12) * self.per_query["k"].numel() * self.shape.width
@@ -111,10 +112,11 @@ class StepProblem(KdaProblem):
     def __init__(self, shape: Kda, device: torch.device) -> None:
         super().__init__(shape, device)
         self.state = torch.randn(shape.batch, shape.heads, shape.width, shape.width, device=device)
-        self.token = {name: tensor.detach()[:, 0] for name, tensor in self.per_query.items()}
+        token = {name: tensor.detach()[:, 0] for name, tensor in self.per_query.items()}
+        self.step_arguments: dict[str, Any] = self.arguments | token | {"state": self.state}
 
     def run(self, backend: str | None) -> Tensor:
-        out, _ = tercet.kda_step(**self.arguments | self.token, state=self.state, backend=backend)
+        out, _ = tercet.kda_step(**self.step_arguments, backend=backend)
         return out[:, None]
 
     def reference(self, inputs: dict[str, Tensor]) -> Tensor:
