@@ -66,7 +66,9 @@ struct Pieces {
     if (documents.offsets) {
       for (int above = documents.count; above - document > 1;) {
         const int middle = document + (above - document) / 2;
-        (first_number(middle) <= number ? document : above) = middle;
+        const bool reached = first_number(middle) <= number;
+        document = reached ? middle : document;
+        above = reached ? above : middle;
       }
       index = number - first_number(document);
     } else {

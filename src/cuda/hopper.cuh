@@ -36,10 +36,19 @@ TERCET_DEVICE void prefetch_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+template <bool kTranspose = false>
 TERCET_DEVICE void stmatrix(uint32_t address, const Fragment& f) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(f.pairs[0]), "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3])
-               : "memory");
+#define TERCET_STMATRIX(order)                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" order                              \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),              \
+               "r"(f.pairs[0]), "r"(f.pairs[1]), "r"(f.pairs[2]), "r"(f.pairs[3]) \
+               : "memory")
+  if constexpr (kTranspose) {
+    TERCET_STMATRIX(".trans");
+  } else {
+    TERCET_STMATRIX("");
+  }
+#undef TERCET_STMATRIX
 }
 
 // An mbarrier. Its phases count from 0, and each ends after the set number of arrivals.
@@ -95,9 +104,8 @@ TERCET_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligne
 TERCET_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // clang-format off
-#define TERCET_NAMES_16 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, " \
-  "%14, %15"
+#define TERCET_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TERCET_NAMES_16 TERCET_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TERCET_NAMES_32 TERCET_NAMES_16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
   "%30, %31"
@@ -112,8 +120,8 @@ TERCET_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;
   "%106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, " \
   "%120, %121, %122, %123, %124, %125, %126, %127"
 #define TERCET_VALUES_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define TERCET_VALUES_16(i) \
-  TERCET_VALUES_4(i), TERCET_VALUES_4((i) + 4), TERCET_VALUES_4((i) + 8), TERCET_VALUES_4((i) + 12)
+#define TERCET_VALUES_8(i) TERCET_VALUES_4(i), TERCET_VALUES_4((i) + 4)
+#define TERCET_VALUES_16(i) TERCET_VALUES_8(i), TERCET_VALUES_8((i) + 8)
 #define TERCET_VALUES_32(i) TERCET_VALUES_16(i), TERCET_VALUES_16((i) + 16)
 #define TERCET_VALUES_64(i) TERCET_VALUES_32(i), TERCET_VALUES_32((i) + 32)
 #define TERCET_VALUES_128(i) TERCET_VALUES_64(i), TERCET_VALUES_64((i) + 64)
@@ -144,17 +152,33 @@ TERCET_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;
     TERCET_WGMMA(type, "m64n256k16", 128, "%128", "%129", "%130", "%131", "%132, %133");  \
   }
 
-#define TERCET_WGMMA_FROM_REGISTERS(type)                                                 \
+#define TERCET_WGMMA_HELD(type, shape, count, A, B, FLAGS)                                \
   asm volatile(                                                                           \
       "{\n"                                                                               \
       ".reg .b64 b;\n"                                                                    \
-      "mov.b64 b, {%36, %37};\n"                                                          \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
-      " {" TERCET_NAMES_32 "}, {%32, %33, %34, %35}, b, %38, 1, 1, %39;\n"                \
+      "mov.b64 b, {" B "};\n"                                                             \
+      "wgmma.mma_async.sync.aligned." shape ".f32." type "." type                         \
+      " {" TERCET_NAMES_##count "}, {" A "}, b, " FLAGS ";\n"                             \
       "}"                                                                                 \
-      : TERCET_VALUES_32(0)                                                               \
+      : TERCET_VALUES_##count(0)                                                          \
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b),       \
         "n"(kDescriptorHigh), "n"(int{kAdd}), "n"(int{kTransposeB}))
+
+#define TERCET_WGMMA_HELD_ANY_WIDTH(type)                                                 \
+  if constexpr (kCount == 8) {                                                            \
+    TERCET_WGMMA_HELD(type, "m64n16k16", 8, "%8, %9, %10, %11", "%12, %13",               \
+                      "%14, 1, 1, %15");                                                  \
+  } else if constexpr (kCount == 16) {                                                    \
+    TERCET_WGMMA_HELD(type, "m64n32k16", 16, "%16, %17, %18, %19", "%20, %21",            \
+                      "%22, 1, 1, %23");                                                  \
+  } else if constexpr (kCount == 32) {                                                    \
+    TERCET_WGMMA_HELD(type, "m64n64k16", 32, "%32, %33, %34, %35", "%36, %37",            \
+                      "%38, 1, 1, %39");                                                  \
+  } else {                                                                                \
+    static_assert(kCount == 64);                                                          \
+    TERCET_WGMMA_HELD(type, "m64n128k16", 64, "%64, %65, %66, %67", "%68, %69",           \
+                      "%70, 1, 1, %71");                                                  \
+  }
 // clang-format on
 
 // d = a b, or d += a b, over a depth of 16; d has 64 rows and 2 kCount columns. Operands are the
@@ -168,12 +192,13 @@ TERCET_DEVICE void wgmma(float (&d)[kCount], uint32_t a, uint32_t b) {
   }
 }
 
-template <class T, bool kAdd, bool kTransposeB>
-TERCET_DEVICE void wgmma(float (&d)[32], const Fragment& a, uint32_t b) {
+// The same, with a held in registers.
+template <class T, bool kAdd, bool kTransposeB, int kCount>
+TERCET_DEVICE void wgmma(float (&d)[kCount], const Fragment& a, uint32_t b) {
   if constexpr (std::is_same_v<T, bf16>) {
-    TERCET_WGMMA_FROM_REGISTERS("bf16");
+    TERCET_WGMMA_HELD_ANY_WIDTH("bf16")
   } else {
-    TERCET_WGMMA_FROM_REGISTERS("f16");
+    TERCET_WGMMA_HELD_ANY_WIDTH("f16")
   }
 }
 

@@ -12,6 +12,10 @@ inline constexpr int kIndexerPanels = 2;
 
 struct alignas(1024) Panel {
   std::byte bytes[kPanelBytes];
+
+  TERCET_DEVICE uint4& chunk(int row, int index) {
+    return *reinterpret_cast<uint4*>(bytes + panel_offset_bytes(row, index));
+  }
 };
 
 // A warpgroup's fp32 result of 64 rows. Warp w of the four holds rows 16 w to 16 w + 15.
@@ -28,34 +32,57 @@ struct RegisterPanel {
   Fragment steps[4];
 
   template <class T>
-  static TERCET_DEVICE RegisterPanel round(const Accumulator<64>& values) {
+  static TERCET_DEVICE RegisterPanel round(const float* values) {
     RegisterPanel panel;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      panel.steps[i / 4].pairs[i % 4] = pack<T>(values[2 * i], values[2 * i + 1]);
-    }
+    for (int step = 0; step < 4; ++step) panel.steps[step] = round_fragment<T>(values + 8 * step);
     return panel;
   }
 
+  // The value that stands where an accumulator has its element i.
+  template <class T>
+  [[nodiscard]] TERCET_DEVICE float at(int i) const {
+    const float2 pair = unpack<T>(steps[i / 8].pairs[i / 2 % 4]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+
+  // Where this lane points ldmatrix or stmatrix, for 16 columns of a panel or of its transpose.
+  template <bool kTranspose = false>
   static TERCET_DEVICE uint32_t address(const Panel& panel, int step) {
     const int lane = lane_index();
+    if constexpr (kTranspose) {
+      const int chunk = warp_index() % 4 * 2 + lane / 8 % 2;
+      return shared_address(&panel) + panel_offset_bytes(lane / 16 * 8 + lane % 8, chunk) +
+             step * 16 * kPanelRowBytes;
+    }
     const int row = warp_index() % 4 * 16 + lane % 16;
     // The swizzle is an exclusive or, so later steps follow from the first.
     return shared_address(&panel) + (panel_offset_bytes(row, lane / 16) ^ step * 32);
   }
 
+  template <bool kTranspose = false>
   static TERCET_DEVICE RegisterPanel load(const Panel& from) {
     RegisterPanel panel;
 #pragma unroll
-    for (int step = 0; step < 4; ++step) panel.steps[step] = ldmatrix(address(from, step));
+    for (int step = 0; step < 4; ++step) {
+      panel.steps[step] = ldmatrix<kTranspose>(address<kTranspose>(from, step));
+    }
     return panel;
   }
 
+  template <bool kTranspose = false>
   TERCET_DEVICE void store(Panel& to) const {
 #pragma unroll
-    for (int step = 0; step < 4; ++step) stmatrix(address(to, step), steps[step]);
+    for (int step = 0; step < 4; ++step) {
+      stmatrix<kTranspose>(address<kTranspose>(to, step), steps[step]);
+    }
   }
 };
+
+TERCET_DEVICE void pin(RegisterPanel& panel) {
+#pragma unroll
+  for (Fragment& step : panel.steps) pin(step.pairs);
+}
 
 // An operand in shared memory, and the direction in which a product sums over it.
 template <bool kDown>
@@ -71,8 +98,8 @@ struct Operand {
 };
 
 // Sums along each row. A result wider than 64 takes the rows of the following panels too.
-TERCET_DEVICE Operand<false> across(const Panel& panel) {
-  return {descriptor_low(shared_address(&panel))};
+TERCET_DEVICE Operand<false> across(const Panel& panel, int first_row = 0) {
+  return {descriptor_low(shared_address(&panel) + first_row * kPanelRowBytes)};
 }
 
 // Sums down each column. A result wider than 64 takes the columns of the following panels too.
@@ -91,14 +118,15 @@ TERCET_DEVICE void multiply(float (&d)[kCount], Operand<kDownA> a, Operand<kDown
     wgmma<T, true, kDownA, kDownB>(d, a.step(step), b.step(step));
 }
 
-template <class T, Into kInto = Into::kAdd, bool kDownB>
-TERCET_DEVICE void multiply(Accumulator<64>& d, const RegisterPanel& a, Operand<kDownB> b) {
+template <class T, Into kInto = Into::kAdd, int kCount, bool kDownB>
+TERCET_DEVICE void multiply(float (&d)[kCount], const RegisterPanel& a, Operand<kDownB> b) {
   wgmma<T, kInto == Into::kAdd, kDownB>(d, a.steps[0], b.step(0));
 #pragma unroll
   for (int step = 1; step < 4; ++step) wgmma<T, true, kDownB>(d, a.steps[step], b.step(step));
 }
 
-// Opens a run of products. Name the accumulators whose present values they add to.
+// Opens a run of products. Name the accumulators whose present values they add to, and any
+// operands in registers that were only just computed.
 template <class... Accumulators>
 TERCET_DEVICE void begin(Accumulators&... accumulators) {
   (pin(accumulators), ...);

@@ -24,6 +24,11 @@ TERCET_DEVICE void cp_async(uint32_t to, const void* from, int bytes) {
                : "memory");
 }
 
+// Starts the 128-byte line that holds this address on its way to L2.
+TERCET_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 TERCET_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>
@@ -76,6 +81,27 @@ TERCET_DEVICE float ex2(float x) {
   return y;
 }
 
+// log2(x), to 2^-22 in absolute terms where x is near 1.
+TERCET_DEVICE float lg2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// 1 / x to 1 ulp.
+TERCET_DEVICE float rcp(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// 1 / sqrt(x) to 2 ulp.
+TERCET_DEVICE float rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Unlike fmaxf, returns NaN if either argument is.
 TERCET_DEVICE float max_nan(float a, float b) {
   float y;
@@ -98,11 +124,25 @@ TERCET_DEVICE void red_add(float* to, float4 x) {
                "f"(x.y), "f"(x.z), "f"(x.w));
 }
 
+// The thread's index, read anew, so that what follows from it is not hoisted out of a loop and held
+// in registers that the loop needs.
+TERCET_DEVICE int fresh_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % 1024);
+}
+
 // Makes the compiler hold these values in registers here, neither earlier nor later.
 template <int kCount>
 TERCET_DEVICE void pin(float (&values)[kCount]) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+TERCET_DEVICE void pin(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 }  // namespace tercet::gpu

@@ -19,6 +19,7 @@ inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 TERCET_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TERCET_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 TERCET_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarpThreads); }
+TERCET_DEVICE int fresh_lane() { return fresh_thread() % kWarpThreads; }
 TERCET_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
 // A value that every lane already has. Saying so lets the compiler use uniform registers.
@@ -48,6 +49,23 @@ TERCET_DEVICE float2 unpack(uint32_t bits) {
     memcpy(static_cast<void*>(&pair), &bits, sizeof bits);
     return __half22float2(pair);
   }
+}
+
+// The rounded products of two packed pairs.
+template <class T>
+TERCET_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2> left, right;
+  memcpy(static_cast<void*>(&left), &a, sizeof a);
+  memcpy(static_cast<void*>(&right), &b, sizeof b);
+  left = __hmul2(left, right);
+  memcpy(&a, &left, sizeof a);
+  return a;
+}
+
+// A lane's eight elements of a 16 x 16 result, as the left operand of another product.
+template <class T>
+TERCET_DEVICE Fragment round_fragment(const float* x) {
+  return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
 }
 
 // What rounding to T takes from x.

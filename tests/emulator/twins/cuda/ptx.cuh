@@ -20,6 +20,8 @@ inline void cp_async(uint32_t to, const void* from, int bytes) {
   emulator::copy_async(to, from, 16, bytes);
 }
 
+inline void prefetch_line(const void* /*address*/) {}
+
 inline void cp_async_commit() { emulator::copy_commit(); }
 
 template <int kPendingGroups>
@@ -45,6 +47,10 @@ void mma(float* d, const Fragment& a, uint32_t b0, uint32_t b1) {
 
 inline float ex2(float x) { return emulator::flush_to_zero(std::exp2(x)); }
 
+inline float lg2(float x) { return std::log2(emulator::flush_to_zero(x)); }
+inline float rcp(float x) { return emulator::flush_to_zero(1 / x); }
+inline float rsqrt(float x) { return 1 / std::sqrt(x); }
+
 inline float max_nan(float a, float b) { return std::isunordered(a, b) ? a + b : std::max(a, b); }
 
 inline void red_add(float* to, float x) {
@@ -60,6 +66,8 @@ inline void red_add(float* to, float4 x) {
   red_add(&sums.z, x.z);
   red_add(&sums.w, x.w);
 }
+
+inline int fresh_thread() { return static_cast<int>(threadIdx.x); }
 
 template <class T, int kCount>
 void pin(T (& /*values*/)[kCount]) {}
