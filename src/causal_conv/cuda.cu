@@ -128,7 +128,7 @@ void with_form(const Inputs& p, std::initializer_list<Rows> more, Function funct
   const auto aligned = [&](const Rows& rows) { return rows.aligned(p.dtype); };
   const bool tuned = p.width == kTunedWidth && p.channels * size_bytes(p.dtype) % 16 == 0 &&
                      p.weight.aligned(DType::kFloat32) && aligned(p.x) && aligned(p.initial) &&
-                     std::all_of(more.begin(), more.end(), aligned);
+                     std::ranges::all_of(more, aligned);
   const auto with_activation = [&]<class F>() {
     p.silu ? function.template operator()<F, true>() : function.template operator()<F, false>();
   };

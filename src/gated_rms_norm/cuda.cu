@@ -235,7 +235,7 @@ int team_lanes_log2(const Inputs& p, std::initializer_list<Rows> more) {
   const auto aligned = [&](const Rows& rows) { return rows.aligned(p.dtype); };
   const int bytes = p.width * size_bytes(p.dtype);
   const bool narrow = bytes % 16 == 0 && bytes <= 16 * kWarpThreads && aligned(p.x) &&
-                      aligned(p.gate) && std::all_of(more.begin(), more.end(), aligned);
+                      aligned(p.gate) && std::ranges::all_of(more, aligned);
   return narrow ? static_cast<int>(std::bit_width(static_cast<unsigned>(bytes / 16 - 1))) : -1;
 }
 

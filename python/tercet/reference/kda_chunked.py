@@ -3,48 +3,28 @@
 It equals :func:`tercet.reference.kda` up to rounding, and is fast enough to train a model with.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet.reference.kda import activated
+from tercet.reference.kda import over_documents
 
 _CHUNK = 32
 
 
-def chunked_kda(
-    *tokens: Tensor,
-    offsets: Tensor | Sequence[int] | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    **activations: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of :func:`tercet.reference.kda`."""
-    _, k, v, _, _ = tokens
-    rows = [x if k.dim() == 4 else x[None] for x in tokens]
-    bounds = [0, k.shape[-3]] if offsets is None else torch.as_tensor(offsets).tolist()
-    with torch.autocast(k.device.type, enabled=False):
-        inputs = activated(*(x[:, : bounds[-1]] for x in rows), **activations)
-        batch, _, heads, key_dim = inputs[1].shape
-        states = inputs[1].new_zeros(batch * (len(bounds) - 1), heads, key_dim, v.shape[-1])
-        if initial_state is not None:
-            states = initial_state.to(states.dtype)
-        out, final = torch.zeros_like(rows[2], dtype=states.dtype), states.clone()
-        for i, (start, end) in enumerate(pairwise(bounds)):
-            if start < end:
-                own = slice(i * batch, (i + 1) * batch)
-                out[:, start:end], final[own] = _run(
-                    states[own], *(x[:, start:end] for x in inputs)
-                )
-    return out.view(v.shape).to(v.dtype), final if output_final_state else None
+def chunked_kda(*tokens: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """Takes the arguments of :func:`tercet.reference.kda`, with gates of any strength."""
+    with torch.autocast(tokens[0].device.type, enabled=False):
+        return over_documents(_recur, *tokens, **options)
 
 
-def _run(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Batched, activated inputs to the output and the last state."""
+def _recur(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Batched, activated inputs and the first state, to the output and the last state."""
+    length, state = inputs[0].shape[1], inputs[5]
+    if length == 0:
+        return inputs[2], state
     q, k, v, g, beta = (_in_chunks(x) for x in (*inputs[:4], inputs[4][..., None]))
     total = g.cumsum(dim=-2)
     from_start, to_end = total.exp(), (total[..., -1:, :] - total).exp()
@@ -63,9 +43,9 @@ def _run(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     for w_c, u_c, k_c, decay in zip(*(x.unbind(2) for x in steps), strict=True):
         entering.append(state)
         writes.append(u_c - w_c @ state)
-        state = decay * state + k_c @ writes[-1]
+        state = torch.addcmul(k_c @ writes[-1], decay, state)
     out = (q * from_start) @ torch.stack(entering, dim=2) + reads @ torch.stack(writes, dim=2)
-    return out.flatten(2, 3).transpose(1, 2)[:, : inputs[0].shape[1]], state
+    return out.flatten(2, 3).transpose(1, 2)[:, :length], state
 
 
 def _in_chunks(x: Tensor) -> Tensor:
