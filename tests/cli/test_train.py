@@ -2,22 +2,30 @@
 
 import errno
 import json
+import math
 import os
+import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from support.compare import assert_identical
+from tercet import KeyRanges
 from tercet.cli import main
 from tercet.cli.train import loop
 from tercet.cli.train.data import Windows
+from tercet.cli.train.model import ByteModel
 from tercet.cli.train.settings import SIZES
 from tercet.cli.train.text import python_text
 from tercet.cli.train.trainer import Trainer
 
 TINY = ("text.txt", "--device", "cpu", "--context", 64, "--topk", 8)
+OPERATORS = {"index_topk", "sparse_attention", "attention_target", "indexer_loss"}
+OPERATORS |= {"causal_conv", "kda", "gated_rms_norm"}
+OPERATORS |= {"mhc_pre", "mhc_post_pre", "mhc_post", "mhc_head"}
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +81,10 @@ def test_loss_and_kl_fall_on_the_default_text(train):
     assert last["loss"] < 0.6 * first["loss"]
     assert last["kl"] < 0.6 * first["kl"]
     assert first["caught_mass"] < 0.5 < 0.8 < last["caught_mass"] <= 1
-    assert "cpu: index_topk, sparse_attention" in out
+    shown = {n for line in re.findall("backend +cpu: (.*)", out) for n in re.findall(r"\w+", line)}
+    assert shown == OPERATORS
+    (taken,) = events("log", "backends")
+    assert {name.removesuffix("_backward") for name in taken["operators"]["cpu"]} == OPERATORS
     assert f"{last['loss']:.4f}" in out
     assert f"{last['tokens_per_second']:,.0f}" in out
     assert "\x1b" not in out
@@ -85,7 +96,20 @@ def test_a_short_run_follows_the_reference(train):
         assert f"backend    {backend}:" in out
     assert curve("cpu", "loss") == pytest.approx(curve("reference", "loss"), rel=1e-4)
     assert curve("cpu", "kl") == pytest.approx(curve("reference", "kl"), rel=1e-3)
+    assert events("reference", "backends")[0]["operators"] == {}
     assert not Path("checkpoints").exists()
+
+
+def test_the_gpu_model_trains_every_weight_on_one_backend(backend):
+    """Under the emulator too: a forced ``sm90`` refuses any width or type that it does not take."""
+    settings = replace(SIZES["large"], context=12, topk=8, layers=2, mlp_dim=64, kda_heads=1)
+    settings = replace(settings, heads=2, index_heads=2)
+    model = ByteModel(settings, backend.name).to(backend.device)
+    windows = torch.arange(13, device=backend.device)[None]
+    with torch.autocast(backend.device.type, torch.bfloat16):
+        loss, kl, _ = model(windows, KeyRanges.causal(12).to(backend.device))
+    (loss + kl).backward()
+    assert [name for name, p in model.named_parameters() if not 0 < p.grad.norm() < math.inf] == []
 
 
 @pytest.mark.gpu

@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
         windows = _windows(args, settings, device, report)
         backend = None if args.backend == "auto" else args.backend
         trainer = Trainer(settings, windows, device, backend)
-        report.fact("model", _describe(trainer))
+        _describe(trainer, report)
         report.fact("device", description)
         path = None if args.no_checkpoint else args.checkpoint or checkpoint.default_path(trainer)
         if path:
@@ -81,9 +81,12 @@ def _windows(args: Namespace, settings: Settings, device: torch.device, report: 
     return windows
 
 
-def _describe(trainer: Trainer) -> str:
+def _describe(trainer: Trainer, report: Report) -> None:
     s, parameters = trainer.settings, sum(p.numel() for p in trainer.model.parameters())
-    return (
-        f"{parameters / 1e6:.2f}M parameters, {s.layers} layers, {s.heads} heads at "
-        f"{s.kv_rank + s.rope_dim}/{s.kv_rank}, top {s.topk} of {s.context} keys, batch {s.batch}"
+    layers = f"{s.layers} layers on {s.streams} mHC streams"
+    report.fact("model", f"{parameters / 1e6:.2f}M parameters, {layers}, batch {s.batch}")
+    report.fact(
+        "attention",
+        f"KDA with {s.kda_heads} heads at {s.kda_head_dim}; DSA with {s.heads} heads at "
+        f"{s.kv_rank + s.rope_dim}/{s.kv_rank}, top {s.topk} of {s.context} keys",
     )

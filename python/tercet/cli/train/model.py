@@ -7,6 +7,10 @@ from torch import Tensor, nn
 
 from tercet.cli.train.settings import Settings
 from tercet.nn import SparseMLA, document_positions
+from tercet.nn._layer import normalize
+from tercet.nn.kda import KimiDeltaAttention
+from tercet.nn.mhc import HyperConnection, HyperHead, Streams
+from tercet.ops._common import autocast
 from tercet.ops.key_ranges import KeyRanges
 
 _BYTE_VALUES = 256
@@ -22,12 +26,27 @@ class Losses(NamedTuple):
     caught_mass: Tensor | None
 
 
-class Block(nn.Module):
-    """Sparse attention, then a gated MLP, each on a normalised residual branch."""
+class DeltaBranch(nn.Module):
+    """Kimi Delta Attention. Like every branch, it normalises its input first."""
 
     def __init__(self, settings: Settings, backend: str | None) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(settings.dim, _NORM_EPS)
+        self.norm = nn.RMSNorm(settings.dim, _NORM_EPS)
+        self.attention = KimiDeltaAttention(
+            settings.dim, settings.kda_heads, head_dim=settings.kda_head_dim, backend=backend
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.attention(normalize(self.norm, x)).output
+        return output
+
+
+class SparseBranch(nn.Module):
+    """Sparse attention, which also returns its indexer's KL and, if asked, the caught mass."""
+
+    def __init__(self, settings: Settings, backend: str | None) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(settings.dim, _NORM_EPS)
         self.attention = SparseMLA(
             settings.dim,
             settings.heads,
@@ -43,42 +62,68 @@ class Block(nn.Module):
             backend=backend,
         )
         _prefer_recent_keys(self.attention)
-        self.mlp_norm = nn.RMSNorm(settings.dim, _NORM_EPS)
-        self.mlp_up = nn.Linear(settings.dim, 2 * settings.mlp_dim, bias=False)
-        self.mlp_down = nn.Linear(settings.mlp_dim, settings.dim, bias=False)
 
     def forward(
         self, x: Tensor, ranges: KeyRanges, positions: Tensor, need_mass: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        normed = self.attention_norm(x)
-        attended, kl, indices = self.attention(normed, ranges, positions=positions)
+        x = normalize(self.norm, x)
+        attended, kl, indices = self.attention(x, ranges, positions=positions)
         mass = None
         if need_mass:
-            mass = self.attention.caught_mass(normed, ranges, indices, positions=positions).mean()
-        x = x + attended
-        gate, up = self.mlp_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.mlp_down(nn.functional.silu(gate) * up), kl, mass
+            mass = self.attention.caught_mass(x, ranges, indices, positions=positions).mean()
+        return attended, kl, mass
+
+
+class MlpBranch(nn.Module):
+    """A gated MLP."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(settings.dim, _NORM_EPS)
+        self.up = nn.Linear(settings.dim, 2 * settings.mlp_dim, bias=False)
+        self.down = nn.Linear(settings.mlp_dim, settings.dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.up(normalize(self.norm, x)).chunk(2, dim=-1)
+        output: Tensor = self.down(nn.functional.silu(gate) * up)
+        return output
 
 
 class ByteModel(nn.Module):
-    """Predicts each byte from those before it."""
+    """Predicts each byte from those before it.
+
+    Layers alternate between KDA and sparse attention, each followed by an MLP. Every branch reads
+    and writes the residual streams through a hyper-connection of its own.
+    """
 
     def __init__(self, settings: Settings, backend: str | None) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_BYTE_VALUES, settings.dim)
-        self.blocks = nn.ModuleList(Block(settings, backend) for _ in range(settings.layers))
-        self.norm = nn.RMSNorm(settings.dim, _NORM_EPS)
-        self.head = nn.Linear(settings.dim, _BYTE_VALUES, bias=False)
+        dim, self.num_streams = settings.dim, settings.streams
+        self.embedding = nn.Embedding(_BYTE_VALUES, dim)
+        self.branches = nn.ModuleList()
+        for layer in range(settings.layers):
+            attention = SparseBranch if layer % 2 else DeltaBranch
+            self.branches += [attention(settings, backend), MlpBranch(settings)]
+        self.connections = nn.ModuleList(
+            HyperConnection(dim, settings.streams, backend=backend) for _ in self.branches
+        )
+        self.collapse = HyperHead(dim, settings.streams, backend=backend)
+        self.norm = nn.RMSNorm(dim, _NORM_EPS)
+        self.head = nn.Linear(dim, _BYTE_VALUES, bias=False)
 
     def forward(self, windows: Tensor, ranges: KeyRanges, need_mass: bool = False) -> Losses:
         """Scores ``windows``, int64 ``[B, T + 1]``. The KL and the mass are means over layers."""
-        x, positions = self.embedding(windows[:, :-1]), document_positions(ranges)
+        streams = Streams.expand(autocast(self.embedding(windows[:, :-1])), self.num_streams)
+        positions = document_positions(ranges)
         kls, masses = [], []
-        for block in self.blocks:
-            x, kl, mass = block(x, ranges, positions, need_mass)
-            kls.append(kl)
-            masses.append(mass)
-        logits = self.head(self.norm(x)).float()
+        for connect, branch in zip(self.connections, self.branches, strict=True):
+            if isinstance(branch, SparseBranch):
+                streams, (_, kl, mass) = connect(streams, branch, ranges, positions, need_mass)
+                kls.append(kl)
+                masses.append(mass)
+            else:
+                streams, _ = connect(streams, branch)
+        logits = self.head(normalize(self.norm, self.collapse(streams))).float()
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
         mean_mass = torch.stack(masses).mean() if need_mass else None
         return Losses(loss, torch.stack(kls).mean(), mean_mass)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from tercet._backends import Plan
 from tercet.cli.errors import UserError
 
 _ROW = "{:>7}  {:>13}  {:>10}  {:>11}  {:>9}"
+_NAMES_WIDTH = 62
 
 
 class Report:
@@ -58,7 +60,11 @@ class Report:
         for backend, operator in dict.fromkeys((plan.backend, plan.operator) for plan in plans):
             taken.setdefault(backend, []).append(operator)
         for backend, operators in (taken or {"reference": ["plain PyTorch"]}).items():
-            self.fact("backend", f"{backend}: {', '.join(operators)}")
+            # A backward pass is named only if it left its forward pass's backend.
+            implied = {f"{operator}_backward" for operator in operators}
+            names = ", ".join(operator for operator in operators if operator not in implied)
+            for line in textwrap.wrap(names, _NAMES_WIDTH):
+                self.fact("backend", f"{backend}: {line}")
         self.log({"event": "backends", "operators": taken})
 
     def evaluation(self, step: int, metrics: dict[str, float], speed: float | None) -> None:

@@ -12,9 +12,12 @@ class Settings:
     topk: int
     learning_rate: float
     indexer_rate_factor: float  # the indexer chases attention, so it must learn faster
-    layers: int
+    layers: int  # KDA and sparse attention in turn
+    streams: int
     dim: int
     mlp_dim: int
+    kda_heads: int
+    kda_head_dim: int
     heads: int
     q_rank: int
     kv_rank: int
@@ -33,8 +36,11 @@ SIZES = {
         learning_rate=6e-3,
         indexer_rate_factor=2,
         layers=2,
+        streams=4,
         dim=96,
         mlp_dim=256,
+        kda_heads=3,
+        kda_head_dim=32,
         heads=4,
         q_rank=64,
         kv_rank=48,
@@ -43,7 +49,7 @@ SIZES = {
         index_heads=4,
         index_head_dim=32,
     ),
-    # DeepSeek-V3.2's head widths, which the sm90 kernels take.
+    # The head widths of DeepSeek-V3.2 and Kimi Linear, which the sm90 kernels take.
     "large": Settings(
         context=8192,
         batch=1,
@@ -51,8 +57,11 @@ SIZES = {
         learning_rate=1e-3,
         indexer_rate_factor=4,
         layers=4,
+        streams=4,
         dim=512,
         mlp_dim=1536,
+        kda_heads=8,
+        kda_head_dim=128,
         heads=32,
         q_rank=256,
         kv_rank=512,
@@ -62,4 +71,4 @@ SIZES = {
         index_head_dim=128,
     ),
 }
-STEPS = {"small": 800, "large": 600}
+STEPS = {"small": 600, "large": 600}
