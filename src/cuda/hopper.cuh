@@ -56,13 +56,8 @@ class Barrier {
  public:
   TERCET_DEVICE void init(int arrivals) { cuda::ptx::mbarrier_init(&state_, arrivals); }
 
+  // Every thread arrives for itself: racecheck cannot follow a lane that arrives for its warp.
   TERCET_DEVICE void arrive() { static_cast<void>(cuda::ptx::mbarrier_arrive(&state_)); }
-
-  // One arrival, for everything that this warp has read and written so far.
-  TERCET_DEVICE void arrive_warp() {
-    __syncwarp();
-    if (lane_index() == 0) arrive();
-  }
 
   // One arrival, once this thread's cp.async copies have landed.
   TERCET_DEVICE void arrive_after_copies() {

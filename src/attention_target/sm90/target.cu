@@ -97,7 +97,7 @@ TERCET_DEVICE void score(const Params& p, const Work& work, Storage<kRope>& shar
   for (int i = 0; i < kPanels; ++i) q[i] = RegisterPanel::load(shared.tiles[scorer][i]);
   for (int step = 0; step < work.scorers; ++step) {
     shared.full[step].wait(0);  // so that no later wait on it is two phases ahead
-    shared.empty[step].arrive_warp();
+    shared.empty[step].arrive();
   }
 
   for (int step = work.scorers; step < work.scorers + work.tiles; ++step) {
@@ -118,7 +118,7 @@ TERCET_DEVICE void score(const Params& p, const Work& work, Storage<kRope>& shar
       own[own_column(i)] += ex2(s[i] * (p.scale * kLog2E) - lse_log2[own_row(i)]);
     }
     reinterpret_cast<float2*>(shared.sums[stage][warp_index()])[lane_index()] = column_sums(own);
-    shared.empty[stage].arrive_warp();
+    shared.empty[stage].arrive();
   }
 }
 
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (work.tiles == 0) return;
   if (thread_index() == 0) {
     for (Barrier& full : shared.full) full.init(kWarpgroupThreads);
-    for (Barrier& empty : shared.empty) empty.init(4 * work.scorers);
+    for (Barrier& empty : shared.empty) empty.init(kWarpgroupThreads * work.scorers);
   }
   __syncthreads();
 

@@ -129,7 +129,7 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
     multiply<T>(a, k + 1, q + kPairPanels);
     if (scorer == 0 || tile + 1 < work.tiles) pair_arrive(kTurnBarrier + 1 - scorer);
     finish(a);
-    shared.k_empty[stage].arrive_warp();
+    shared.k_empty[stage].arrive();
 
     // Four queries at a time, so that each lane of a quad ends with one.
 #pragma unroll
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (thread_index() == 0) {
     for (Barrier& full : shared.q_full) full.init(kWarpgroupThreads);
     for (Barrier& full : shared.k_full) full.init(kWarpgroupThreads);
-    for (Barrier& empty : shared.k_empty) empty.init(8);
+    for (Barrier& empty : shared.k_empty) empty.init(2 * kWarpgroupThreads);
   }
   __syncthreads();
 

@@ -148,7 +148,7 @@ TERCET_DEVICE void write_ds(float scale, Storage<kRope>& shared) {
     stmatrix(RegisterPanel::address(shared.ds, step), f);
   }
   fence_proxy_async();
-  shared.ds_full.arrive_warp();
+  shared.ds_full.arrive();
 }
 
 template <class T, bool kRope>
@@ -157,7 +157,7 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratc
   int phase = 0;
   const auto announce = [&] {
     shared.kv_full.arrive_after_copies();
-    shared.kv_full.arrive_warp();
+    shared.kv_full.arrive();
   };
   for_each_item(p, scratch.used, [&](int number, UsedSlots used) {
     const Item item(p.queries, p.heads, number);
@@ -236,7 +236,7 @@ TERCET_DEVICE void scatter_tile(const KeySums& sums, int row, float factor,
     update.add_to(sums, row, panel * kPanelSide, factor);
     await(dk);
   }
-  shared.ds_empty.arrive_warp();
+  shared.ds_empty.arrive();
   Update(dk).add_to(sums, row, 0, factor);
 }
 
@@ -264,9 +264,9 @@ __global__ void __launch_bounds__(kThreads, 1)
              const __grid_constant__ BackwardScratch scratch, const __grid_constant__ Sweep sweep) {
   auto& shared = shared_storage<Storage<kRope>>();
   if (thread_index() == 0) {
-    shared.kv_full.init(2 * kWarpgroupThreads + 8);  // each thread's copies, and each warp's stores
-    shared.ds_full.init(4);
-    shared.ds_empty.init(4);
+    shared.kv_full.init(4 * kWarpgroupThreads);  // each loading thread's copies, and its stores
+    shared.ds_full.init(kWarpgroupThreads);
+    shared.ds_empty.init(kWarpgroupThreads);
     shared.keeps_step = true;
   }
   __syncthreads();

@@ -63,7 +63,7 @@ TERCET_DEVICE void load(const ForwardParams& p, const UsedSlots* all_used, Stora
     Copy::copy<kHalfPanels>(shared.ring[half.index], from);
     also();
     shared.ring_full[half.index].arrive_after_copies();
-    shared.ring_full[half.index].arrive_warp();
+    shared.ring_full[half.index].arrive();
     ++half;
   };
 
@@ -170,7 +170,7 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
       const int index = pop();
 #pragma unroll
       for (int i = 0; i < kHalfPanels; ++i) q_front[i] = RegisterPanel::load(shared.ring[index][i]);
-      shared.ring_empty[index].arrive_warp();
+      shared.ring_empty[index].arrive();
     }
 
     for (int done = 0; done < tiles; ++done, ++tile) {
@@ -192,11 +192,11 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
 #pragma unroll
       for (int i = 0; i < kHalfPanels; ++i) multiply<T>(s, q_back + i, k_back + i);
       wgmma_commit();
-      if (done > 0) shared.tiles[tile.previous_index()].p_full[1].arrive_warp();
+      if (done > 0) shared.tiles[tile.previous_index()].p_full[1].arrive();
       const uint64_t live = state.live;
       await(s);
       if (last) {
-        shared.q_empty.arrive_warp();
+        shared.q_empty.arrive();
         ++q_phase;
       }
 
@@ -216,8 +216,8 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
         if (leads_quad) state.inverse_sum[accumulator_row(2 * row)] = __fdividef(1, sum);
       }
       fence_proxy_async();
-      state.p_full[0].arrive_warp();
-      if (last) state.p_full[1].arrive_warp();
+      state.p_full[0].arrive();
+      if (last) state.p_full[1].arrive();
     }
 
 #pragma unroll
@@ -284,7 +284,7 @@ TERCET_DEVICE void mix(const ForwardParams& p, const UsedSlots* all_used, Storag
       multiply<T>(out.parts[1], weights, v + 2);
       finish(out.parts[0], out.parts[1]);
       if (left == 1) inverse_sum = own_rows(state.inverse_sum);
-      shared.ring_empty[own].arrive_warp();
+      shared.ring_empty[own].arrive();
     }
 
     const Item item(p.queries, p.heads, number);
@@ -302,11 +302,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_storage<Storage<kRope>>();
   if (thread_index() == 0) {
     shared.q_full.init(kWarpgroupThreads);
-    shared.q_empty.init(4);
-    for (Barrier& full : shared.ring_full) full.init(kWarpgroupThreads + 4);  // copies, and stores
-    for (Barrier& empty : shared.ring_empty) empty.init(4);
+    shared.q_empty.init(kWarpgroupThreads);
+    for (Barrier& full : shared.ring_full) full.init(2 * kWarpgroupThreads);  // copies, and stores
+    for (Barrier& empty : shared.ring_empty) empty.init(kWarpgroupThreads);
     for (TileState& state : shared.tiles) {
-      for (Barrier& full : state.p_full) full.init(4);
+      for (Barrier& full : state.p_full) full.init(kWarpgroupThreads);
     }
   }
   __syncthreads();

@@ -37,11 +37,6 @@ class Barrier {
   void arrive_after_copies() { emulator::copy_arrive(&state_); }
   void wait(int phase) { emulator::mbarrier_wait(&state_, phase & 1); }
 
-  void arrive_warp() {
-    emulator::sync_warp(kAllLanes);
-    if (emulator::lane() == 0) arrive();
-  }
-
  private:
   uint64_t state_;
 };
