@@ -32,3 +32,7 @@ from tercet.ops.kda_step import *
 from tercet.ops.causal_conv import *
 from tercet.ops.gated_rms_norm import *
 from tercet.ops.mhc import *
+from tercet.ops.dsa import *
+from tercet.ops.sink_attention import *
+from tercet.ops.dense_loss import *
+from tercet.ops.quantize import *

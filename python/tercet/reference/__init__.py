@@ -19,3 +19,7 @@ __all__ = [
 from tercet.reference.kda import *
 from tercet.reference.kda_layer import *
 from tercet.reference.mhc import *
+from tercet.reference.dsa import *
+from tercet.reference.sinks import *
+from tercet.reference.dense import *
+from tercet.reference.quantize import *

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tercet.cli.bench import contenders as by
-from tercet.cli.bench import kda, kda_layer, mhc
+from tercet.cli.bench import dense, dsa_step, indexer_forms, kda, kda_layer, mhc, sinks
 from tercet.cli.bench.attention import Attention, V4Layer
 from tercet.cli.bench.case import Case, Shape
 from tercet.cli.bench.indexer import Divergence, TopK
@@ -19,6 +19,10 @@ GROUPS = {
     "deterministic": "The same backward, deterministic; fill_uninitialized_memory is off",
     "topk": "Indexer scores and top-k",
     "kl": "Sparse KL loss with gradients",
+    **dsa_step.GROUPS,
+    **sinks.GROUPS,
+    **dense.GROUPS,
+    **indexer_forms.GROUPS,
     **kda.GROUPS,
     **kda_layer.GROUPS,
     **mhc.GROUPS,
@@ -122,7 +126,7 @@ def _cpu_backend() -> Iterator[Case]:
 
 _DSA = (*_attention(), *_indexer(), *_cuda_backend(), *_host(), *_cpu_backend())
 CASES = sorted(
-    (*_DSA, *kda.cases(), *kda_layer.cases(), *mhc.cases()),
+    (*_DSA, *dsa_step.cases(), *sinks.cases(), *dense.cases(), *indexer_forms.cases(), *kda.cases(), *kda_layer.cases(), *mhc.cases()),
     key=lambda case: list(GROUPS).index(case.group),
 )
 

@@ -2,3 +2,6 @@
 
 from tercet.compat.hyper_parallel.kda import *
 from tercet.compat.hyper_parallel.mhc import *
+from tercet.compat.hyper_parallel.attention import *
+from tercet.compat.hyper_parallel.indexer import *
+from tercet.compat.hyper_parallel.dense import *

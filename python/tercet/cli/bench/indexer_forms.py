@@ -1,0 +1,5 @@
+GROUPS = {}
+
+
+def cases():
+    return ()

@@ -1,0 +1,16 @@
+#include "bindings/dsa.h"
+
+using namespace tercet;
+using namespace tercet::binding;
+
+TERCET_OPERATOR(key_ranges, BuildKeyRanges{in.tensor(), in.tensor(), in.integer(), in.flag(),
+                                           in.integer(), in.integer(), ranges(in)})
+
+TERCET_OPERATOR(index_topk, IndexTopk{indexer(in), in.flag(), in.tensor(), in.tensor()})
+
+TERCET_OPERATOR(indexer_loss, IndexerLoss{indexer(in), in.tensor(), in.tensor(), in.flag(),
+                                          in.tensor(), in.tensor()})
+
+TERCET_OPERATOR(indexer_loss_backward,
+                IndexerLossBackward{indexer(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                                    in.tensor(), in.tensor()})
