@@ -9,8 +9,17 @@
 
 namespace tercet {
 
-// The last three are never valid; they let an error name what it was given.
-enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kFloat64, kOther };
+enum class DType : uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kFloat8E4M3,  // finite up to 448, with NaN and no infinity
+  kInt32,
+  // The rest are never valid; they let an error name what it was given.
+  kInt64,
+  kFloat64,
+  kOther,
+};
 
 struct Device {
   enum class Kind : uint8_t { kCpu, kCuda };

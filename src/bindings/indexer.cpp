@@ -3,7 +3,8 @@
 using namespace tercet;
 using namespace tercet::binding;
 
-TERCET_OPERATOR(key_ranges, BuildKeyRanges{in.tensor(), in.tensor(), in.integer(), in.flag(),
+TERCET_OPERATOR(key_ranges, BuildKeyRanges{in.tensor(), in.tensor(), in.integer(), in.tensor(),
+                                           in.tensor(), in.tensor(), in.flag(), in.integer(),
                                            in.integer(), in.integer(), ranges(in)})
 
 TERCET_OPERATOR(index_topk, IndexTopk{indexer(in), in.flag(), in.tensor(), in.tensor()})

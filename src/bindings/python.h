@@ -24,6 +24,7 @@ inline DType dtype_of(DLDataType type) {
   if (is(kDLFloat, 32)) return DType::kFloat32;
   if (is(kDLBfloat, 16)) return DType::kBFloat16;
   if (is(kDLFloat, 16)) return DType::kFloat16;
+  if (is(kDLFloat8_e4m3fn, 8)) return DType::kFloat8E4M3;
   if (is(kDLInt, 32)) return DType::kInt32;
   if (is(kDLInt, 64)) return DType::kInt64;
   return is(kDLFloat, 64) ? DType::kFloat64 : DType::kOther;

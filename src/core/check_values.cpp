@@ -33,10 +33,26 @@ std::string at_query(Token query, Tokens queries) {
 
 }  // namespace
 
+void Checker::also_check(std::function<void(const Checker&)> check) {
+  own_checks_.push_back(std::move(check));
+}
+
+std::vector<int32_t> Checker::read(const Rows& rows, Tokens tokens, int width) const {
+  std::vector<int32_t> values;
+  if (tokens.count() == 0 || width == 0) return values;
+  const HostRows host(*this, rows, tokens, width);
+  for (int index = 0; index < tokens.count(); ++index) {
+    values.insert(values.end(), host[tokens[index]], host[tokens[index]] + width);
+  }
+  return values;
+}
+
 void Checker::check_values() const {
   for (const NamedOffsets& named : offsets_) check_values(named);
-  if (queries_.count() == 0) return;
-  for (const NamedSelection& named : selections_) check_values(named);
+  if (queries_.count() != 0) {
+    for (const NamedSelection& named : selections_) check_values(named);
+  }
+  for (const auto& check : own_checks_) check(*this);
 }
 
 void Checker::check_values(const NamedOffsets& named) const {

@@ -11,8 +11,8 @@ constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxWidth = 1 << 16;
 
 std::string describe(DType dtype) {
-  constexpr std::array kNames = {"float32", "bfloat16", "float16",          "int32",
-                                 "int64",   "float64",  "another data type"};
+  constexpr std::array kNames = {"float32", "bfloat16", "float16", "float8_e4m3fn",
+                                 "int32",   "int64",    "float64", "another data type"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -50,10 +50,11 @@ Checker::Checker(const char* op, Device device, const Options& options)
   options_.threads = in_range("threads", options.threads, 1, 1 << 16);
 }
 
-Checker::Checker(const char* op, const TensorView& q, const Options& options)
+Checker::Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8)
     : Checker(op, q.device, options) {
-  const bool floating =
-      q.dtype == DType::kBFloat16 || q.dtype == DType::kFloat16 || q.dtype == DType::kFloat32;
+  const bool floating = q.dtype == DType::kBFloat16 || q.dtype == DType::kFloat16 ||
+                        q.dtype == DType::kFloat32 ||
+                        (q.dtype == DType::kFloat8E4M3 && fp8 == Fp8::kAccepted);
   if (!floating || (q.rank != 3 && q.rank != 4)) {
     fail("q", "be bfloat16, float16 or float32, [T, H, D] or [B, T, H, D]", describe(q));
   }

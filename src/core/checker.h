@@ -1,6 +1,7 @@
 // Turns a caller's views into kernel parameters, or into an error that says what was wrong.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -21,7 +22,8 @@ class Checker {
   Checker(const char* op, Device device, const Options& options);
 
   // Takes the device, the floating type and the layout from q, [T, H, D] or [B, T, H, D].
-  Checker(const char* op, const TensorView& q, const Options& options);
+  enum class Fp8 : bool { kRefused, kAccepted };
+  Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8 = Fp8::kRefused);
 
   [[nodiscard]] const char* op() const { return op_; }
   [[nodiscard]] Device device() const { return device_; }
@@ -71,6 +73,12 @@ class Checker {
   // The batch rows, or the documents that int32 offsets cut a single row into.
   [[nodiscard]] Documents documents(const char* name, const TensorView& view);
 
+  // Asks check_values() to finish with a check of the operator's own, which may call read().
+  void also_check(std::function<void(const Checker&)> check);
+
+  // A row-major copy on the host of int32 rows that are `width` wide.
+  [[nodiscard]] std::vector<int32_t> read(const Rows& rows, Tokens tokens, int width) const;
+
   // Reads the masks, lists and offsets that were passed above. On a GPU this synchronises.
   void check_values() const;
 
@@ -101,6 +109,7 @@ class Checker {
   Tokens queries_;
   std::vector<NamedSelection> selections_;
   std::vector<NamedOffsets> offsets_;
+  std::vector<std::function<void(const Checker&)>> own_checks_;
 };
 
 }  // namespace tercet

@@ -34,6 +34,7 @@ TERCET_HOST_DEVICE constexpr Int clamped(Int value, Int low, Int high) {
 }
 
 TERCET_HOST_DEVICE constexpr int size_bytes(DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return 1;
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 4;
 }
 

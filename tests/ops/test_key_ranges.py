@@ -83,3 +83,63 @@ def test_moving_keeps_the_bounds_and_the_window(device):
     ranges = KeyRanges.causal(3, window=2).to(device)
     assert ranges.start.device.type == ranges.end.device.type == device.type
     assert (bounds(ranges), ranges.max_keys) == (([0, 0, 1], [1, 2, 3]), 2)
+
+
+def test_a_band_reaches_both_ways(device):
+    ranges = KeyRanges.from_lengths(None, 6, 4, window=2, lookahead=1, device=device)
+    assert (bounds(ranges), ranges.max_keys) == (([0, 0, 0, 0, 1, 2], [0, 1, 2, 3, 4, 4]), 3)
+
+
+def test_a_remainder_moves_the_diagonal(device):
+    ranges = KeyRanges.from_lengths(None, 4, 5, ratio=3, remainders=[0, 2], device=device)
+    assert bounds(ranges)[1] == [[4, 4, 4, 5], [4, 5, 5, 5]]
+
+
+def test_keys_made_from_the_queries_share_their_lengths(device):
+    lengths = int32([2, 0, 3], device)
+    assert bounds(KeyRanges.from_lengths(lengths, 3))[1] == [[1, 2, 0], [0, 0, 0], [1, 2, 3]]
+    packed = KeyRanges.from_offsets([0, 3, 3, 6], 6, lengths=lengths, device=device)
+    assert bounds(packed)[1] == [1, 2, 0, 4, 5, 6]
+
+
+@named(
+    {
+        "causal": {},
+        "full": {"causal": False},
+        "band": {"window": 3, "lookahead": 2},
+        "no_right_limit": {"window": 3, "lookahead": 2**30},
+        "ratio": {"ratio": 4},
+        "remainders": {"ratio": 4, "remainders": [0, 1, 2, 3] * 10},
+    }
+)
+def test_used_lengths_match_the_reference_packed_and_batched(device, case):
+    rows, queries, keys = 40, 11, 7
+    lengths, key_lengths = (torch.randint(size + 1, (rows,)).tolist() for size in (queries, keys))
+    offsets, key_offsets = ([size * row for row in range(rows + 1)] for size in (queries, keys))
+    options = case | {"key_lengths": key_lengths}
+    documents = options | {"key_offsets": key_offsets, "lengths": lengths}
+    expected = reference.key_ranges(offsets, rows * queries, **documents)
+    packed = KeyRanges.from_offsets(offsets, rows * queries, **documents, device=device)
+    assert bounds(packed) == bounds(expected)
+
+    batched = KeyRanges.from_lengths(lengths, queries, keys, **options, device=device)
+    within_rows = (
+        x.view(rows, queries) - int32(key_offsets[:-1], "cpu")[:, None]
+        for x in (expected.start, expected.end)
+    )
+    assert bounds(batched) == tuple(x.clamp(min=0).tolist() for x in within_rows)
+
+
+@named(
+    {
+        "long": ({"lengths": [2, 4]}, "lengths must be from 0 to 3, got 4 for document 1"),
+        "negative": ({"key_lengths": [-1, 0]}, "key_lengths must be from 0 to 2, got -1"),
+        "remainder": ({"remainders": [0, 2], "ratio": 2}, "remainders must be from 0 to 1, got 2"),
+        "count": ({"lengths": [1]}, r"lengths must be int32 \[2\], got int32 \[1\]"),
+        "lookahead": ({"lookahead": -1}, "lookahead must be at least 0, got -1"),
+    }
+)
+def test_bad_counts_are_named(case):
+    options, message = case
+    with pytest.raises(ValueError, match=message):
+        KeyRanges.from_offsets([0, 2, 5], 5, **options)
