@@ -27,11 +27,14 @@ struct AttentionInputs {
 struct SparseAttention {
   AttentionInputs inputs;
 
-  TensorView out;       // output, as q, [T, H, V] with V <= D, and V = D beside q_rope
-  TensorView lse;       // output, fp32 [T, H]
-  TensorView residual;  // optional output, as out: what rounding took from it
+  TensorView out;         // output, as q, [T, H, V] with V <= D, and V = D beside q_rope
+  TensorView lse;         // output, fp32 [T, H]
+  TensorView residual;    // optional output, as out: what rounding took from it
+  TensorView max_logits;  // optional output, as lse: max_j s[j], or -inf without keys
 };
 
+// Given a `delta`, even of zeros, `out` and `lse` may be those of a softmax that has further terms.
+// The results are then the shares of these keys and sinks in its gradients.
 struct SparseAttentionBackward {
   AttentionInputs inputs;
   TensorView out;
@@ -44,6 +47,13 @@ struct SparseAttentionBackward {
   TensorView d_kv, d_k_rope;
   TensorView d_extra_kv, d_extra_k_rope;
   TensorView d_sinks;
+
+  // Optional, as lse: added to d_out . out. It stands for further output channels, or for -d_lse.
+  TensorView delta;
+
+  // Optional outputs, fp32, shaped like a set's indices: (1 / H) sum_h exp(s[j] - lse), or 0 in a
+  // dead slot. Their bits always repeat.
+  TensorView probabilities, extra_probabilities;
 };
 
 TERCET_API Plan plan(const SparseAttention& op, const Options& options = {});

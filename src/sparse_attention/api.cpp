@@ -12,6 +12,19 @@ float* check_sinks(const Checker& check, const char* name, const TensorView& sin
   return static_cast<float*>(sinks.data);
 }
 
+Rows optional_statistic(const Checker& check, const char* name, const TensorView& view,
+                        const Inputs& p) {
+  return check.optional_rows(name, view, DType::kFloat32, {p.queries.length, p.heads});
+}
+
+Rows check_probabilities(const Checker& check, const char* name, const TensorView& view,
+                         const Selection& selection) {
+  if (view.present() && !selection.listed)
+    check.fail(name, "belong to a key set with indices", "none");
+  return check.optional_rows(name, view, DType::kFloat32,
+                             {check.queries().length, selection.slots});
+}
+
 // The fields that both directions share.
 template <class Op>
 ForwardParams check_forward(Checker& check, const Op& op, Checker::SplitLayout layout) {
@@ -51,7 +64,8 @@ std::string sm90_obstacle(const ForwardParams& p, const Rows& d_out = {},
 
 Call prepare(const SparseAttention& op, const Options& options) {
   Checker check("sparse_attention", op.inputs.q, options);
-  const ForwardParams p = check_forward(check, op, layout_of(check, op));
+  ForwardParams p = check_forward(check, op, layout_of(check, op));
+  p.max_logits = optional_statistic(check, "max_logits", op.max_logits, p);
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},
@@ -72,6 +86,11 @@ Call prepare(const SparseAttentionBackward& op, const Options& options) {
                                    layout, {p.sets[1].selection.keys});
   }
   if (p.sinks) p.d_sinks = check_sinks(check, "d_sinks", op.d_sinks, p.heads);
+  p.delta = optional_statistic(check, "delta", op.delta, p);
+  p.probabilities[0] =
+      check_probabilities(check, "probabilities", op.probabilities, p.sets[0].selection);
+  p.probabilities[1] = check_probabilities(check, "extra_probabilities", op.extra_probabilities,
+                                           p.sets[1].selection);
   return {std::move(check),
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},

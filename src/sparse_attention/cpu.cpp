@@ -37,13 +37,15 @@ class Forward {
         s_(Panel::take(scratch, p.heads, kChunkKeys)),
         out_(Panel::take(scratch, p.heads, p.widths.latent)),
         max_(take_vector(scratch, p.heads)),
-        sum_(take_vector(scratch, p.heads)) {}
+        sum_(take_vector(scratch, p.heads)),
+        max_logits_(take_vector(scratch, p.heads)) {}
 
   void run(Token query) {
     Operand{p_.dtype, p_.q, p_.widths}.load(query, q_);
     q_times_.set(q_);
     out_.clear();
     for (int h = 0; h < p_.heads; ++h) max_[h] = p_.sinks ? p_.sinks[h] : -Limits::infinity();
+    max_logits_ = -Limits::infinity();
     sum_ = 1;  // the sink's share, which the first key cancels if the sink is -inf
     {
       [[maybe_unused]] const FlushSubnormals flush;
@@ -59,7 +61,8 @@ class Forward {
     const Panel s = s_.left(chunk.size());
     q_times_(chunk.k, s);
     for (int h = 0; h < p_.heads; ++h) {
-      const float max = std::max((p_.scale * s.row(h)).maxCoeff(), Limits::lowest());
+      max_logits_[h] = std::max((p_.scale * s.row(h)).maxCoeff(), max_logits_[h]);
+      const float max = std::max(max_logits_[h], Limits::lowest());
       if (max > max_[h]) {
         const float decay = std::exp(max_[h] - max);
         out_.row(h) *= decay;
@@ -76,6 +79,7 @@ class Forward {
     for (int h = 0; h < p_.heads; ++h) {
       out_.row(h) *= 1 / sum_[h];
       p_.lse.at<float>(query)[h] = max_[h] + std::log(sum_[h]);
+      if (p_.max_logits) p_.max_logits.at<float>(query)[h] = max_logits_[h];
     }
     values(p_, p_.out).store(query, out_);
     if (!p_.residual) return;
@@ -89,7 +93,7 @@ class Forward {
   KeyChunks chunks_;
   QueryProduct q_times_;
   Panel q_, s_, out_;
-  Vector max_, sum_;
+  Vector max_, sum_, max_logits_;
 };
 
 // Two panels, one above the other. The lower may start within a tile, and so needs more padding.
@@ -108,7 +112,8 @@ class Backward {
         ds_and_p_(take_stacked(scratch, p.heads, kChunkKeys)),
         d_q_(Panel::take(scratch, p.heads, p.widths.total())),
         spare_(Panel::take(scratch, kChunkKeys, p.widths.total())),
-        delta_(take_vector(scratch, p.heads)) {}
+        delta_(take_vector(scratch, p.heads)),
+        mean_(take_vector(scratch, kChunkKeys)) {}
 
   // Adds the part's sink gradients to `d_sinks`.
   void run(Part part, const KeyGradients& d_keys, double* d_sinks) {
@@ -117,13 +122,20 @@ class Backward {
       const bool live = has_keys(p_, query);
       if (live) load(query);
       d_q_.clear();
+      for (int set = 0; set < kKeySets; ++set) {
+        if (const Rows& rows = p_.probabilities[set])
+          std::fill_n(rows.at<float>(query), p_.sets[set].selection.slots, 0.0F);
+      }
       if (live) {
         [[maybe_unused]] const FlushSubnormals flush;
         const float* lse = p_.lse.at<const float>(query);
-        for (int index = 0; const KeySetParams& set : p_.sets) {
-          const KeyGradient& d_k = d_keys[index++];
-          chunks_.for_each(set, query, [&](const KeyChunk& chunk) {
-            d_k.add(part, chunk, differentiate(chunk, lse), q_and_d_out_, spare_);
+        for (int set = 0; set < kKeySets; ++set) {
+          chunks_.for_each(p_.sets[set], query, [&](const KeyChunk& chunk) {
+            const Panel both = differentiate(chunk, lse);
+            if (const Rows& rows = p_.probabilities[set]) {
+              average(both.slice(p_.heads, p_.heads), chunk, rows.at<float>(query));
+            }
+            d_keys[set].add(part, chunk, both, q_and_d_out_, spare_);
           });
         }
         for (int h = 0; p_.sinks && h < p_.heads; ++h) {
@@ -145,7 +157,7 @@ class Backward {
     Operand{p_.dtype, p_.q, p_.widths}.load(query, q());
     values(p_, p_.d_out).load(query, d_out());
     const Panel out = d_q_.left(p_.widths.latent);
-    delta_ = 0;
+    for (int h = 0; h < p_.heads; ++h) delta_[h] = p_.delta ? p_.delta.at<float>(query)[h] : 0;
     for (const Rows& rows : {p_.out, p_.residual}) {
       if (!rows) continue;
       values(p_, rows).load(query, out);
@@ -167,10 +179,19 @@ class Backward {
     return both;
   }
 
+  // Writes the mean over heads to the chunk's slots.
+  void average(Panel p, const KeyChunk& chunk, float* to) {
+    auto mean = mean_.head(chunk.size());
+    mean = 0;
+    for (int h = 0; h < p_.heads; ++h) mean += p.row(h);
+    mean /= static_cast<float>(p_.heads);
+    for (int i = 0; i < chunk.size(); ++i) to[chunk.slots[i]] = mean[i];
+  }
+
   const BackwardParams& p_;
   KeyChunks chunks_;
   Panel q_and_d_out_, ds_and_p_, d_q_, spare_;
-  Vector delta_;
+  Vector delta_, mean_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ constexpr int kChunkValues = kTileRows * Chunk::kSlots;
 struct Storage {
   TileStorage tiles;
   Chunk chunk;
-  float statistics[3][kTileRows];
+  float statistics[4][kTileRows];
 };
 
 // A block's scratch.
@@ -43,6 +43,7 @@ struct Scratch {
 
 struct ChunkInfo {
   int set;
+  int first_slot;
   int count;
   bool first, last;
 };
@@ -61,7 +62,7 @@ TERCET_DEVICE void for_each_chunk(const Inputs& p, const UsedSlots* all_used, Ch
       const auto [set, first_slot] = used.piece(index, Chunk::kSlots);
       const int count = chunk.load(p.sets[set].selection[item.query], first_slot,
                                    set == 0 ? used.of_set[0] : used.of_set[1]);
-      visit(item, ChunkInfo{set, count, index == 0, index == chunks - 1});
+      visit(item, ChunkInfo{set, first_slot, count, index == 0, index == chunks - 1});
     }
   }
 }
@@ -69,17 +70,18 @@ TERCET_DEVICE void for_each_chunk(const Inputs& p, const UsedSlots* all_used, Ch
 // Advances one head's online softmax, in base 2, by a chunk. A warp calls it.
 template <class T>
 TERCET_DEVICE void update_softmax(const float* logits, int count, T* p, float& max, float& sum,
-                                  float& rescale) {
+                                  float& rescale, float& max_logit) {
   constexpr int kOwn = Chunk::kSlots / kWarpThreads;
   const float old_max = max, old_sum = sum;
-  float own[kOwn], new_max = old_max, added = 0;
+  float own[kOwn], top = max_logit, added = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     const int slot = i * kWarpThreads + lane_index();
     own[i] = slot < count ? logits[slot] : -kInfinity;
-    new_max = fmaxf(new_max, own[i]);
+    top = fmaxf(top, own[i]);
   }
-  new_max = max_lanes(new_max);
+  top = max_lanes(top);
+  const float new_max = fmaxf(old_max, top);
   const float shift = new_max == -kInfinity ? 0 : new_max;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
@@ -92,6 +94,7 @@ TERCET_DEVICE void update_softmax(const float* logits, int count, T* p, float& m
   if (lane_index() != 0) return;
   rescale = ex2(old_max - shift);
   max = new_max;
+  max_logit = top;
   sum = old_sum * rescale + added;
 }
 
@@ -101,6 +104,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
             Scratch<T> all_scratch) {
   __shared__ Storage shared;
   float *max = shared.statistics[0], *sum = shared.statistics[1], *rescale = shared.statistics[2];
+  float* max_logits = shared.statistics[3];
   const Scratch<T> scratch = all_scratch.of_block();
   const int* keys = shared.chunk.keys;
 
@@ -111,6 +115,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
       max[row] = p.sinks && row < heads ? p.sinks[item.first_head + row] * kLog2E : -kInfinity;
       sum[row] = max[row] == -kInfinity ? 0 : 1;
       rescale[row] = 0;
+      max_logits[row] = -kInfinity;
     }
     for (int slot = 0; slot < chunk.count; slot += kTileColumns) {
       Tile s = dot_products<T>(p.q, k, p.widths, item.query, item.first_head, p.heads, keys + slot,
@@ -124,7 +129,8 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
 #pragma unroll 2
     for (int row = warp_index(); row < heads; row += kTileThreads / kWarpThreads) {
       update_softmax(scratch.logits + row * Chunk::kSlots, chunk.count,
-                     scratch.p + row * Chunk::kSlots, max[row], sum[row], rescale[row]);
+                     scratch.p + row * Chunk::kSlots, max[row], sum[row], rescale[row],
+                     max_logits[row]);
     }
     __syncthreads();
 
@@ -153,14 +159,17 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
     }
     if (const int row = thread_index(); chunk.last && row < heads) {
       p.lse.at<float>(item.query)[item.first_head + row] = (max[row] + log2f(sum[row])) * kLn2;
+      if (p.max_logits)
+        p.max_logits.at<float>(item.query)[item.first_head + row] = max_logits[row] * kLn2;
     }
   });
 }
 
 // Writes a chunk's p and ds to the block's scratch.
 template <class T>
-TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, float* deltas, const Item& item,
-                                  ChunkInfo chunk, const Scratch<T>& scratch, Storage& shared) {
+TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, const BackwardScratch& common,
+                                  const Item& item, ChunkInfo chunk, const Scratch<T>& scratch,
+                                  Storage& shared) {
   float *lse_log2 = shared.statistics[0], *delta = shared.statistics[1];
   if (chunk.first) {
     const int row = thread_index() / 2, head = min(item.first_head + row, p.heads - 1);
@@ -168,7 +177,7 @@ TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, float* deltas, const 
     if (lane_index() % 2 == 0) {
       lse_log2[row] = p.lse.at<float>(item.query)[head] * kLog2E;
       delta[row] = found;
-      if (head == item.first_head + row) deltas[item.index * p.heads + head] = found;
+      if (head == item.first_head + row) common.delta[item.index * p.heads + head] = found;
     }
   }
   const SplitRows& k = p.sets[chunk.set].rows;
@@ -180,6 +189,12 @@ TERCET_DEVICE void write_p_and_ds(const BackwardParams& p, float* deltas, const 
       value = keys[column] < 0 ? 0 : ex2(value * (p.scale * kLog2E) - lse_log2[row]);
     });
     s.store(scratch.p + slot, Chunk::kSlots);
+    if (const HeadMeans& means = common.means[chunk.set]; means.result) {
+      s.for_each([&](int row, int /*column*/, float& value) {
+        if (item.first_head + row >= p.heads) value = 0;
+      });
+      means.add(item, chunk.first_slot + slot + thread_index(), s.sum_columns(shared.tiles));
+    }
 
     Tile d = dot_products<T>({p.d_out}, k, {p.widths.latent, 0}, item.query, item.first_head,
                              p.heads, keys, shared.tiles);
@@ -201,7 +216,7 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocks)
   const int* keys = shared.chunk.keys;
 
   for_each_chunk(p, common.used, shared.chunk, [&](const Item& item, ChunkInfo chunk) {
-    write_p_and_ds(p, common.delta, item, chunk, scratch, shared);
+    write_p_and_ds(p, common, item, chunk, scratch, shared);
     const SplitRows& rows = p.sets[chunk.set].rows;
     const KeySums& sums = common.sums[chunk.set];
     const auto d_out = heads_of<T>(p.d_out, item.query, item.first_head, p.heads, p.widths.latent);

@@ -20,15 +20,18 @@ struct Inputs {
 
 struct ForwardParams : Inputs {
   Rows out;
-  Rows lse;       // fp32
-  Rows residual;  // optional
+  Rows lse;         // fp32
+  Rows residual;    // optional
+  Rows max_logits;  // optional, fp32
 };
 
 struct BackwardParams : ForwardParams {
   Rows d_out;
   SplitRows d_q;
   SplitRows d_keys[kKeySets];
-  float* d_sinks;  // present with sinks
+  float* d_sinks;                // present with sinks
+  Rows delta;                    // optional, fp32
+  Rows probabilities[kKeySets];  // optional, fp32
 };
 
 void forward_cpu(const ForwardParams& p, Launch& launch);

@@ -17,6 +17,26 @@ __global__ void __launch_bounds__(kPassThreads) find_used_slots(Inputs p, UsedSl
   if (lane_index() == 0) used[index] = found;
 }
 
+__global__ void __launch_bounds__(kPassThreads) clear_layers(HeadMeans means, Tokens queries) {
+  if (warp_in_grid() >= queries.count()) return;
+  const Token query = queries[static_cast<int>(warp_in_grid())];
+  for (int number = 0; number <= means.further_layers; ++number) {
+    float* layer = means.layer(query, number);
+    for (int slot = lane_index(); slot < means.slots; slot += kWarpThreads) layer[slot] = 0;
+  }
+}
+
+__global__ void __launch_bounds__(kPassThreads) add_layers(HeadMeans means, Tokens queries) {
+  if (warp_in_grid() >= queries.count()) return;
+  const Token query = queries[static_cast<int>(warp_in_grid())];
+  float* result = means.layer(query, 0);
+  for (int number = 1; number <= means.further_layers; ++number) {
+    const float* layer = means.layer(query, number);
+    for (int slot = lane_index(); slot < means.slots; slot += kWarpThreads)
+      result[slot] += layer[slot];
+  }
+}
+
 // One block sums one head, in a fixed order.
 __global__ void __launch_bounds__(kPassThreads)
     sum_d_sinks(BackwardParams p, BackwardScratch scratch) {
@@ -51,9 +71,10 @@ __global__ void __launch_bounds__(kPassThreads)
 
 // A head's probabilities sum to at most 1, so it adds to no channel of any key more than
 //
-//   |d_out|_1 (2 |scale| max|v| max|q| + 1).
+//   |scale| max|q| (|d_out|_1 max|v| + |delta|) + |d_out|_1.
 //
-// Only live keys count, because padding may hold anything. One warp bounds one query.
+// Unless the output has further terms, |delta| is at most |d_out|_1 max|v| too. Only live keys
+// count, because padding may hold anything. One warp bounds one query.
 template <class T>
 __global__ void __launch_bounds__(kPassThreads)
     bound_sums(BackwardParams p, BackwardScratch scratch) {
@@ -76,7 +97,10 @@ __global__ void __launch_bounds__(kPassThreads)
   for (int head = 0; head < p.heads && used.pieces(1) > 0; ++head) {
     const double d_out = sum_magnitudes(p.d_out.at<const T>(query, head), p.widths.latent);
     const double largest_q = largest_channel<T>(p.q, p.widths, query, head);
-    bound += d_out * (2 * largest_q * fabsf(p.scale) * largest_key + 1);
+    const double delta = p.delta
+                             ? fabsf(head_delta<T, kWarpThreads>(p, query, head, p.widths.latent))
+                             : d_out * largest_key;
+    bound += fabsf(p.scale) * largest_q * (d_out * largest_key + delta) + d_out;
   }
   if (lane_index() == 0) scratch.fixed_point.bounds[index] = bound;
 }
@@ -87,6 +111,15 @@ void count_slots(const Inputs& p, const Launch& launch, UsedSlots* used) {
   enqueue(launch, find_used_slots, warp_each(p.queries.count()), p, used);
 }
 
+HeadMeans HeadMeans::take(const BackwardParams& p, int set, Launch& launch) {
+  if (!p.probabilities[set]) return {};
+  const int further_layers = (p.heads - 1) / kLayerHeads, slots = p.sets[set].selection.slots;
+  const int64_t pitch = int64_t{further_layers} * slots;
+  const Rows further{launch.take<float>(p.queries.count() * pitch), p.queries.length * pitch, pitch,
+                     slots};
+  return {p.probabilities[set], further, further_layers, slots, 1 / static_cast<float>(p.heads)};
+}
+
 BackwardScratch::BackwardScratch(const BackwardParams& p, Launch& launch)
     : used(launch.take<UsedSlots>(p.queries.count())),
       delta(launch.take<float>(int64_t{p.queries.count()} * p.heads)),
@@ -95,6 +128,7 @@ BackwardScratch::BackwardScratch(const BackwardParams& p, Launch& launch)
     const Tokens keys{p.queries.batch, p.sets[set].selection.keys};
     key_magnitudes[set] = launch.take<float>(launch.deterministic() ? keys.count() : 0);
     sums[set] = KeySums::take(launch, keys, p.widths, fixed_point);
+    means[set] = HeadMeans::take(p, set, launch);
   }
 }
 
@@ -102,6 +136,9 @@ void BackwardScratch::prepare(const BackwardParams& p, const Launch& launch) con
   const int queries = p.queries.count();
   count_slots(p, launch, used);
   for (const KeySums& of_set : sums) of_set.clear(launch);
+  for (const HeadMeans& of_set : means) {
+    if (of_set.result) enqueue(launch, clear_layers, warp_each(queries), of_set, p.queries);
+  }
   if (!launch.deterministic()) return;
   with_float_type(p.dtype, [&]<class T>() {
     for (int set = 0; set < kKeySets; ++set) {
@@ -115,6 +152,10 @@ void BackwardScratch::prepare(const BackwardParams& p, const Launch& launch) con
 
 void BackwardScratch::finish(const BackwardParams& p, const Launch& launch) const {
   for (int set = 0; set < kKeySets; ++set) sums[set].round_into(launch, p.d_keys[set], p.dtype);
+  for (const HeadMeans& of_set : means) {
+    if (of_set.further_layers > 0)
+      enqueue(launch, add_layers, warp_each(p.queries.count()), of_set, p.queries);
+  }
   if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kPassThreads}, p, *this);
 }
 

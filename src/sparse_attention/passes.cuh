@@ -1,6 +1,7 @@
 // The small passes around the attention kernels, which both GPU backends share.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/scatter.cuh"
 #include "sparse_attention/params.h"
 
@@ -27,13 +28,14 @@ struct alignas(8) UsedSlots {
 
 void count_slots(const Inputs& p, const Launch& launch, UsedSlots* used);
 
-// delta = d_out . out over the first `width` channels of a head. kLanes neighbouring lanes share
-// it.
+// delta = d_out . out over the first `width` channels of a head, plus the caller's share. kLanes
+// neighbouring lanes share it. A width of 0 reads nothing.
 template <class T, int kLanes>
 TERCET_DEVICE float head_delta(const BackwardParams& p, Token query, int head, int width) {
   const T* d_out = p.d_out.at<T>(query, head);
   const T* out = p.out.at<T>(query, head);
-  float sum = 0;
+  const bool adds = p.delta && width > 0 && gpu::lane_index() % kLanes == 0;
+  float sum = adds ? p.delta.at<float>(query)[head] : 0;
   if (p.residual) {
     gpu::for_each_element<kLanes>(
         width, [&](float d, float o, float residual) { sum += d * (o + residual); }, d_out, out,
@@ -44,6 +46,31 @@ TERCET_DEVICE float head_delta(const BackwardParams& p, Token query, int head, i
   return gpu::sum_lanes<kLanes>(sum);
 }
 
+// A key set's probabilities, averaged over heads. Two atomic adds to a zero commute, so each pair
+// of a query's items has a layer of its own. The first is the result, and the rest are added in
+// order.
+struct HeadMeans {
+  static constexpr int kLayerHeads = 2 * gpu::kPanelSide;
+
+  Rows result;   // absent if nobody asked
+  Rows further;  // with layers in the place of heads
+  int further_layers;
+  int slots;
+  float share;  // of one head
+
+  static HeadMeans take(const BackwardParams& p, int set, Launch& launch);
+
+  [[nodiscard]] TERCET_DEVICE float* layer(Token query, int number) const {
+    return number == 0 ? result.at<float>(query) : further.at<float>(query, number - 1);
+  }
+
+  // Takes a slot's sum over an item's heads.
+  TERCET_DEVICE void add(const gpu::Item& item, int slot, float sum) const {
+    if (slot >= slots) return;
+    gpu::red_add(layer(item.query, item.first_head / kLayerHeads) + slot, share * sum);
+  }
+};
+
 // What a backward kernel needs beside its parameters.
 struct BackwardScratch {
   UsedSlots* used;
@@ -51,6 +78,7 @@ struct BackwardScratch {
   float* key_magnitudes[kKeySets];
   gpu::FixedPoint fixed_point;
   gpu::KeySums sums[kKeySets];
+  HeadMeans means[kKeySets];
 
   BackwardScratch(const BackwardParams& p, Launch& launch);
 

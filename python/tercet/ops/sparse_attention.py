@@ -1,7 +1,8 @@
 """Sparse MLA attention: every head attends to chosen rows of one shared KV head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Size, Tensor
@@ -36,6 +37,7 @@ class KeySet:
     k_rope: Tensor | None = None
 
 
+@overload
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -49,8 +51,42 @@ def sparse_attention(
     extra_keys: KeySet | None = None,
     sinks: Tensor | None = None,
     keep_residual: bool | None = None,
+    return_max: Literal[False] = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sparse_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor | None = None,
+    ranges: KeyRanges | None = None,
+    *,
+    q_rope: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    value_dim: int | None = None,
+    scale: float | None = None,
+    extra_keys: KeySet | None = None,
+    sinks: Tensor | None = None,
+    keep_residual: bool | None = None,
+    return_max: Literal[True],
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def sparse_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor | None = None,
+    ranges: KeyRanges | None = None,
+    *,
+    q_rope: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    value_dim: int | None = None,
+    scale: float | None = None,
+    extra_keys: KeySet | None = None,
+    sinks: Tensor | None = None,
+    keep_residual: bool | None = None,
+    return_max: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]:
     """Attends from every head of each query to that query's chosen keys ``J``::
 
         s[j] = scale * q[h] . k[j]
@@ -76,32 +112,125 @@ def sparse_attention(
         keep_residual: Whether to save what rounding took from a 16-bit output, which keeps
             gradients accurate when one key holds most of the weight. By default it is saved on
             CPUs, and on GPUs from 1536 keys per query, where it costs under 3%.
+        return_max: Whether to also return ``max_J s[j]``, shaped like ``lse``. It leaves out the
+            sink, and is -inf for a query without keys.
         backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``.
 
     Returns:
         ``out`` ``[T, H, value_dim]`` and the fp32 ``lse`` ``[T, H]``, which is not differentiable.
     """
-    check_tensor("sparse_attention", "q", q, (3, 4))
-    check_optional("sparse_attention", "q_rope", q_rope, (3, 4))
-    check_optional("sparse_attention", "sinks", sinks)
     keys = KeySet(kv, indices, ranges, k_rope)
-    key_tensors = *_flatten("", keys), *_flatten("extra_keys.", extra_keys)
+    inputs = attention_inputs("sparse_attention", q, q_rope, keys, extra_keys, sinks, scale)
+    value_dim = checked_value_dim("sparse_attention", value_dim, q)
+    keep_residual = keeps_residual(keep_residual, inputs, keys, extra_keys)
+    out, lse, _, top = _forward(*inputs, value_dim, keep_residual, return_max, backend)
+    return (out, lse, top) if return_max else (out, lse)
+
+
+class AttentionGradients(NamedTuple):
+    """The results of :func:`sparse_attention_backward`. Each is None where its input is."""
+
+    d_q: Tensor
+    d_q_rope: Tensor | None
+    d_kv: Tensor
+    d_k_rope: Tensor | None
+    d_extra_kv: Tensor | None
+    d_extra_k_rope: Tensor | None
+    d_sinks: Tensor | None
+    probabilities: Tensor | None
+    extra_probabilities: Tensor | None
+
+
+def sparse_attention_backward(
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor | None = None,
+    ranges: KeyRanges | None = None,
+    *,
+    q_rope: Tensor | None = None,
+    k_rope: Tensor | None = None,
+    scale: float | None = None,
+    extra_keys: KeySet | None = None,
+    sinks: Tensor | None = None,
+    residual: Tensor | None = None,
+    delta: Tensor | None = None,
+    return_probabilities: bool = False,
+    backend: str | None = None,
+) -> AttentionGradients:
+    """The backward of :func:`sparse_attention` as a plain function, which builds no graph::
+
+        p[j] = exp(s[j] - lse),    d_s[j] = p[j] * (d_out . v[j] - d_out . out - delta)
+
+    ``out`` and ``lse`` may be those of a softmax with further terms, such as keys on another rank.
+    The results are then the shares of these keys and sinks in its gradients.
+
+    Args:
+        d_out, out: ``[T, H, value_dim]``, in the type of ``q``.
+        lse: fp32 ``[T, H]``.
+        residual: What rounding took from ``out``, in its shape and type.
+        delta: fp32 ``[T, H]``: ``d_out . out`` over any further output channels, less any gradient
+            of ``lse``.
+        return_probabilities: Whether to return ``p`` averaged over heads for each key set that has
+            indices: fp32, shaped like them, with 0 in dead slots. Its bits always repeat.
+
+    The other arguments are the forward's.
+    """
+    operator = "sparse_attention_backward"
+    check_tensor(operator, "d_out", d_out, (3, 4))
+    check_tensor(operator, "out", out, (3, 4))
+    check_tensor(operator, "lse", lse)
+    check_optional(operator, "residual", residual)
+    check_optional(operator, "delta", delta)
+    with torch.no_grad():
+        keys = KeySet(kv, indices, ranges, k_rope)
+        inputs = attention_inputs(operator, q, q_rope, keys, extra_keys, sinks, scale)
+        delta = torch.zeros_like(lse) if delta is None else widened(delta)
+        saved = autocast(out), lse, autocast(residual)
+        wanted = return_probabilities, return_probabilities
+        return differentiate(inputs, *saved, autocast(d_out), delta, wanted, backend)
+
+
+def attention_inputs(
+    operator: str,
+    q: Tensor,
+    q_rope: Tensor | None,
+    keys: KeySet,
+    extra_keys: KeySet | None,
+    sinks: Tensor | None,
+    scale: float | None,
+) -> tuple[Any, ...]:
+    """The leading arguments of the registered ops, checked and cast."""
+    check_tensor(operator, "q", q, (3, 4))
+    check_optional(operator, "q_rope", q_rope, (3, 4))
+    check_optional(operator, "sinks", sinks)
+    return (
+        autocast(q),
+        autocast(q_rope),
+        *_flatten(operator, "", keys),
+        *_flatten(operator, "extra_keys.", extra_keys),
+        None if sinks is None else widened(sinks),
+        default_scale(scale, q, q_rope),
+    )
+
+
+def checked_value_dim(operator: str, value_dim: int | None, q: Tensor) -> int:
     if value_dim is None:
         value_dim = q.shape[-1]
     if not 1 <= value_dim <= q.shape[-1]:
-        raise ValueError(
-            f"sparse_attention: value_dim must be from 1 to {q.shape[-1]}, got {value_dim}"
-        )
-    q, q_rope = autocast(q), autocast(q_rope)
-    sinks = None if sinks is None else widened(sinks)
-    if keep_residual is None:
-        keep_residual = not q.is_cuda or _slots(keys) + _slots(extra_keys) >= _RESIDUAL_MIN_KEYS
-    inputs = q, q_rope, *key_tensors, sinks
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    keep_residual = bool(keep_residual and trains and q.dtype != torch.float32)
-    scale = default_scale(scale, q, q_rope)
-    out, lse, _ = _forward(*inputs, scale, value_dim, keep_residual, backend)
-    return out, lse
+        raise ValueError(f"{operator}: value_dim must be from 1 to {q.shape[-1]}, got {value_dim}")
+    return value_dim
+
+
+def keeps_residual(asked: bool | None, inputs: tuple[Any, ...], *key_sets: KeySet | None) -> bool:
+    """Whether a forward pass on :func:`attention_inputs` saves its output's rounding residual."""
+    q, tensors = inputs[0], inputs[:_NUM_TENSORS]
+    if asked is None:
+        asked = not q.is_cuda or sum(_slots(keys) for keys in key_sets) >= _RESIDUAL_MIN_KEYS
+    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return bool(asked and trains and q.dtype != torch.float32)
 
 
 def default_scale(scale: float | None, q: Tensor, q_rope: Tensor | None) -> float:
@@ -112,15 +241,15 @@ def default_scale(scale: float | None, q: Tensor, q_rope: Tensor | None) -> floa
     return float(max(int(width), 1) ** -0.5)
 
 
-def _flatten(prefix: str, keys: KeySet | None) -> tuple[Tensor | None, ...]:
+def _flatten(operator: str, prefix: str, keys: KeySet | None) -> tuple[Tensor | None, ...]:
     if keys is None:
         return (None,) * 5
     if not isinstance(keys, KeySet):
-        raise TypeError(f"sparse_attention: extra_keys must be a KeySet, got {type(keys).__name__}")
-    check_tensor("sparse_attention", prefix + "kv", keys.kv, (2, 3))
-    check_optional("sparse_attention", prefix + "k_rope", keys.k_rope)
-    check_optional("sparse_attention", prefix + "indices", keys.indices, (2, 3))
-    bounds = bounds_of("sparse_attention", keys.ranges)
+        raise TypeError(f"{operator}: extra_keys must be a KeySet, got {type(keys).__name__}")
+    check_tensor(operator, prefix + "kv", keys.kv, (2, 3))
+    check_optional(operator, prefix + "k_rope", keys.k_rope)
+    check_optional(operator, prefix + "indices", keys.indices, (2, 3))
+    bounds = bounds_of(operator, keys.ranges)
     return autocast(keys.kv), autocast(keys.k_rope), keys.indices, *bounds
 
 
@@ -145,6 +274,7 @@ _INPUTS = (
 _NUM_TENSORS = 13
 _OPERANDS = (0, 1, 2, 3, 7, 8)  # queries and keys
 _DIFFERENTIABLE = (*_OPERANDS, 12)  # and sinks
+_LISTS = (4, 9)
 
 
 def _fields(inputs: list[Any]) -> list[Any]:
@@ -155,63 +285,100 @@ def _fields(inputs: list[Any]) -> list[Any]:
     return fields
 
 
-def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *_, value_dim, keep_residual, _backend = args
+def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *_, value_dim, keep_residual, return_max, _backend = args
     out = q.new_empty((*q.shape[:-1], value_dim))
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    return out, lse, q.new_empty(out.shape if keep_residual else (0,))
+    residual = empty_like(out if keep_residual else None, absent=out)
+    return out, lse, residual, empty_like(lse if return_max else None, absent=lse)
 
 
 @register(
     "sparse_attention",
-    f"({_INPUTS}, SymInt value_dim, bool keep_residual, str? backend) -> (Tensor, Tensor, Tensor)",
+    f"({_INPUTS}, SymInt value_dim, bool keep_residual, bool return_max, str? backend)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *inputs, _value_dim, keep_residual, backend = args
-    out, lse, residual = _allocate(*args)
-    outputs = out, lse, residual if keep_residual else None
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *inputs, _value_dim, keep_residual, return_max, backend = args
+    out, lse, residual, top = _allocate(*args)
+    outputs = out, lse, residual if keep_residual else None, top if return_max else None
     launch("sparse_attention", backend, out.device, *_fields(inputs), *outputs)
-    return out, lse, residual
+    return out, lse, residual, top
+
+
+def _models(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """For each result of the backward, the input whose shape it has, or None if it is absent."""
+    lists = [inputs[i] if asked else None for i, asked in zip(_LISTS, wanted, strict=True)]
+    return [inputs[i] for i in _DIFFERENTIABLE] + lists
+
+
+def _present(results: Sequence[Tensor], models: Sequence[Tensor | None]) -> list[Any]:
+    return [None if model is None else x for x, model in zip(results, models, strict=True)]
 
 
 def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(args[i], absent=args[0]) for i in _DIFFERENTIABLE)
+    q, (*leaves, indices, indices2) = args[0], _models(args, args[-3:-1])
+    shapes = (0 if listed is None else listed.shape for listed in (indices, indices2))
+    probabilities = (q.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    return *(empty_like(leaf, absent=q) for leaf in leaves), *probabilities
 
 
 @register(
     "sparse_attention_backward",
-    f"({_INPUTS}, Tensor out, Tensor lse, Tensor? residual, Tensor d_out, str? backend)"
-    f" -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    f"({_INPUTS}, Tensor out, Tensor lse, Tensor? residual, Tensor d_out, Tensor? delta,"
+    " bool probabilities, bool probabilities2, str? backend)"
+    f" -> ({', '.join(['Tensor'] * len(AttentionGradients._fields))})",
     fake=_allocate_gradients,
 )
 def _backward(*args: Any) -> tuple[Tensor, ...]:
-    *inputs, out, lse, residual, d_out, backend = args
-    gradients = _allocate_gradients(*args)
+    *inputs, out, lse, residual, d_out, delta, wanted, wanted2, backend = args
+    results = _allocate_gradients(*args)
     saved = aligned(out), unit_stride(lse), aligned(residual), aligned(d_out)
-    outputs = (
-        None if args[i] is None else g for i, g in zip(_DIFFERENTIABLE, gradients, strict=True)
-    )
-    launch("sparse_attention_backward", backend, out.device, *_fields(inputs), *saved, *outputs)
-    return gradients
+    *gradients, first, second = _present(results, _models(inputs, (wanted, wanted2)))
+    fields = *_fields(inputs), *saved, *gradients, unit_stride(delta), first, second
+    launch("sparse_attention_backward", backend, out.device, *fields)
+    return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.scale, _, keep_residual, ctx.backend = inputs
-    out, lse, residual = output
+def differentiate(
+    inputs: Sequence[Any],
+    out: Tensor,
+    lse: Tensor,
+    residual: Tensor | None,
+    d_out: Tensor,
+    delta: Tensor | None,
+    probabilities: tuple[bool, bool],
+    backend: str | None,
+) -> AttentionGradients:
+    """The backward on :func:`attention_inputs`, with the probabilities of the chosen key sets."""
+    results = _backward(*inputs, out, lse, residual, d_out, delta, *probabilities, backend)
+    return AttentionGradients(*_present(results, _models(inputs, probabilities)))
+
+
+def by_input(gradients: AttentionGradients) -> list[Tensor | None]:
+    """The gradients in the places of :func:`attention_inputs`."""
+    results: list[Tensor | None] = [None] * (_NUM_TENSORS + 1)
+    for place, i in enumerate(_DIFFERENTIABLE):
+        results[i] = gradients[place]
+    return results
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.scale, _, keep_residual, _, ctx.backend = inputs
+    out, lse, residual, top = output
     ctx.save_for_backward(*tensors, out, lse, residual if keep_residual else None)
-    ctx.mark_non_differentiable(lse, residual)
+    ctx.mark_non_differentiable(lse, residual, top)
     ctx.set_materialize_grads(False)
 
 
 def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    results: list[Tensor | None] = [None] * (_NUM_TENSORS + 4)
-    if d_out is not None:
-        *tensors, out, lse, residual = ctx.saved_tensors
-        gradients = _backward(*tensors, ctx.scale, out, lse, residual, d_out, ctx.backend)
-        for i, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
-            results[i] = None if tensors[i] is None else gradient
-    return tuple(results)
+    if d_out is None:
+        return (None,) * (_NUM_TENSORS + 5)
+    *tensors, out, lse, residual = ctx.saved_tensors
+    inputs = *tensors, ctx.scale
+    gradients = differentiate(inputs, out, lse, residual, d_out, None, (False, False), ctx.backend)
+    return *by_input(gradients), *(None,) * 4
 
 
 register_gradient("sparse_attention", _gradient, _save)
@@ -227,7 +394,7 @@ def _pairs_and_width(shapes: tuple[Any, ...]) -> tuple[int, int]:
 
 
 @register_flop_formula(torch.ops.tercet.sparse_attention)
-def _forward_flops(*shapes: Any, out_shape: tuple[Size, ...]) -> int:
+def forward_flops(*shapes: Any, out_shape: tuple[Size, ...]) -> int:
     pairs, width = _pairs_and_width(shapes)
     return 2 * pairs * (width + out_shape[0][-1])
 

@@ -21,7 +21,8 @@ def sparse_attention(
     scale: float | None = None,
     extra_keys: KeySet | None = None,
     sinks: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    return_max: bool = False,
+) -> tuple[Tensor, ...]:
     """Defines :func:`tercet.sparse_attention`."""
     scale = default_scale(scale, q, q_rope)
     value_dim = value_dim or kv.shape[-1]
@@ -33,16 +34,18 @@ def sparse_attention(
         keys = torch.cat([keys, table(with_rope(extra.kv, extra.k_rope))])
     sink = keys.new_full(q.shape[-2:-1], -torch.inf) if sinks is None else sinks.to(keys.dtype)
 
-    def attend(q: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(q: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         k = keys[rows]
         logits = scale * ignore_padding(q, rows) @ k.mT
         logits = logits.masked_fill(rows[:, None, :] < 0, -torch.inf)
+        top = torch.nn.functional.pad(logits.detach(), (0, 1), value=-torch.inf).amax(dim=-1)
         logits = torch.cat([logits, sink[:, None].expand(len(q), -1, 1)], dim=-1)
         p = ignore_padding(logits, rows).softmax(dim=-1)[..., :-1]
-        return ignore_padding(p @ k[..., :value_dim], rows), logits.detach().logsumexp(dim=-1)
+        return ignore_padding(p @ k[..., :value_dim], rows), logits.detach().logsumexp(dim=-1), top
 
-    out, lse = over_queries(attend, with_rope(q, q_rope).flatten(0, -3), rows)
-    return out.reshape(*q.shape[:-1], value_dim).to(q.dtype), lse.reshape(q.shape[:-1])
+    out, lse, top = over_queries(attend, with_rope(q, q_rope).flatten(0, -3), rows)
+    results = out.reshape(*q.shape[:-1], value_dim).to(q.dtype), lse.reshape(q.shape[:-1])
+    return (*results, top.reshape(q.shape[:-1])) if return_max else results
 
 
 @torch.no_grad()

@@ -27,8 +27,8 @@ constexpr int kLaunchRegisters = 168;
 constexpr int kHalfWidth = kLatentWidth / 2;
 constexpr int kHalfRopeWidth = kPanelSide / 2;
 
-// Barriers between the left and right warpgroups.
-enum PairBarrier : uint8_t { kPWritten = 1, kKeysRead };
+// Barriers between the left and right warpgroups, and one within the left.
+enum NamedBarrier : uint8_t { kPWritten = 1, kKeysRead, kSumsWritten };
 
 template <bool kRope>
 struct Storage {
@@ -42,6 +42,7 @@ struct Storage {
   int keys[2][kPanelSide];  // of even and odd tiles, because the scatter runs a tile behind
   float lse_log2[kPanelSide];
   float delta[kPanelSide];
+  float2 p_sums[4][kWarpThreads];  // over each left warp's heads
   bool keeps_step;
 
   Barrier kv_full;   // with an item's first tile, also q, d_out and the statistics
@@ -106,9 +107,8 @@ TERCET_DEVICE void gather_heads(const BackwardParams& p, const Item& item, Stora
 }
 
 template <class T, bool kRope>
-TERCET_DEVICE void write_p(float scale, int phase, Storage<kRope>& shared) {
+TERCET_DEVICE void write_p(Accumulator<64>& s, float scale, int phase, Storage<kRope>& shared) {
   const auto q = across(shared.q[0]), k = across(shared.kv[0]);
-  Accumulator<64> s;
   begin();
   multiply<T, Into::kReplace>(s, q, k);
 #pragma unroll
@@ -122,6 +122,23 @@ TERCET_DEVICE void write_p(float scale, int phase, Storage<kRope>& shared) {
   RegisterPanel::round<T>(s).store(shared.p);
   fence_proxy_async();
   pair_arrive(kPWritten);
+}
+
+// The left warpgroup does this while it would wait for ds.
+template <bool kRope>
+TERCET_DEVICE void add_to_means(const Accumulator<64>& p, const HeadMeans& means, const Item& item,
+                                int first_slot, Storage<kRope>& shared) {
+  float own[16] = {};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) own[own_column(i)] += p[i];
+  const int thread = fresh_thread();
+  shared.p_sums[thread / kWarpThreads][thread % kWarpThreads] = column_sums(own);
+  warpgroup_sync(kSumsWritten);
+  if (thread >= kPanelSide) return;
+  float sum = 0;
+#pragma unroll
+  for (const auto& of_warp : shared.p_sums) sum += reinterpret_cast<const float*>(of_warp)[thread];
+  means.add(item, first_slot + thread, sum);
 }
 
 template <class T, bool kRope>
@@ -184,7 +201,12 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratc
       shared.kv_full.wait(phase);
       fence_proxy_async();
       if (half == 0) {
-        write_p<T>(p.scale, phase, shared);
+        Accumulator<64> probabilities;
+        write_p<T>(probabilities, p.scale, phase, shared);
+        const auto [set, first_slot] = tiles[tile];
+        if (const HeadMeans& means = scratch.means[set]; means.result) {
+          add_to_means(probabilities, means, item, first_slot, shared);
+        }
       } else {
         write_ds<T>(p.scale, shared);
       }
@@ -252,7 +274,8 @@ TERCET_DEVICE void differentiate_keys(const BackwardParams& p, const BackwardScr
     for (int tile = 0; tile < tiles.count; ++tile, phase ^= 1) {
       const KeySums& sums = scratch.sums[tiles[tile].set];
       shared.ds_full.wait(phase);
-      const int row = sums.row(batch, shared.keys[phase][Gather<4>::row()]);
+      const int thread = fresh_thread(), slot = thread / kWarpThreads % 4 * 16 + thread % 16;
+      const int row = sums.row(batch, shared.keys[phase][slot]);
       scatter_tile<T, kRope, kFixedPoint>(sums, row, factor, shared);
     }
   });

@@ -114,6 +114,7 @@ struct Softmax {
 
   float max[2];
   float sum[2];
+  float top[2] = {-kInfinity, -kInfinity};  // the keys' true maximum
 
   TERCET_DEVICE Softmax(const Inputs& p, int first_head) {
 #pragma unroll
@@ -126,13 +127,13 @@ struct Softmax {
 
   // Turns logits into unnormalised probabilities, and gives the factor for the earlier ones.
   TERCET_DEVICE void update(Accumulator<64>& s, float (&rescale)[2]) {
-    float tile_max[2] = {max[0], max[1]}, shift[2];
+    float shift[2];
 #pragma unroll
-    for (int i = 0; i < 32; ++i) tile_max[own_row(i)] = fmaxf(tile_max[own_row(i)], s[i]);
+    for (int i = 0; i < 32; ++i) top[own_row(i)] = fmaxf(top[own_row(i)], s[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float top = max_lanes<4>(tile_max[row]);
-      const float new_max = top > max[row] + kSlackLog2 ? top : max[row];
+      top[row] = max_lanes<4>(top[row]);
+      const float new_max = top[row] > max[row] + kSlackLog2 ? top[row] : max[row];
       shift[row] = new_max == -kInfinity ? 0 : new_max;
       rescale[row] = ex2(max[row] - shift[row]);
       max[row] = new_max;
@@ -224,7 +225,9 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
     for (int row = 0; row < 2; ++row) {
       const int head = item.first_head + accumulator_row(2 * row);
       const float lse = (softmax.max[row] + log2f(sum_lanes<4>(softmax.sum[row]))) * kLn2;
-      if (leads_quad && head < p.heads) p.lse.at<float>(item.query)[head] = lse;
+      if (!leads_quad || head >= p.heads) continue;
+      p.lse.at<float>(item.query)[head] = lse;
+      if (p.max_logits) p.max_logits.at<float>(item.query)[head] = softmax.top[row] * kLn2;
     }
   });
 }
