@@ -14,7 +14,15 @@ struct IndexerInputs {
 
 // Each query's K best visible keys, exactly. Ties go to the lower index and NaN ranks highest.
 struct IndexTopk {
-  IndexerInputs inputs;
+  IndexerInputs inputs;  // q and k may also be e4m3, with q's scales folded into the weights
+
+  // fp32, k's shape without D: a factor on each key's score. Given exactly when k is e4m3.
+  TensorView k_scales;
+
+  // Optional, int32 [P]. k is then [blocks, S, D] for the whole batch, and key j of P * S is row
+  // j % S of block block_table[j / S]. Only blocks that hold a visible key need exist.
+  TensorView block_table;
+
   bool by_score = false;  // list the best first, rather than by rising index
 
   TensorView indices;  // output, int32 [T, K]; ends in -1 where fewer keys are visible

@@ -57,6 +57,9 @@ class Reader {
     fail("a tensor");
   }
 
+  // A last argument, which may be left out.
+  TensorView optional_tensor() { return position_ < args_.size() ? tensor() : TensorView{}; }
+
   int64_t integer() {
     const TVMFFIAny& arg = next();
     if (arg.type_index != kTVMFFIInt && arg.type_index != kTVMFFIBool) fail("an integer");

@@ -21,4 +21,8 @@ struct IndexerParams {
 
 IndexerParams check_indexer(Checker& check, const IndexerInputs& inputs, const TensorView& indices);
 
+// The same without k, which lies in some other way and stands for this many keys.
+IndexerParams check_indexer_queries(Checker& check, const IndexerInputs& inputs,
+                                    const TensorView& indices, int keys);
+
 }  // namespace tercet

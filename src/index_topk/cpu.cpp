@@ -115,6 +115,7 @@ class Worker {
         staged_(Panel::take(scratch, kLineFloats, p.width)),
         k_(Panel::take(scratch, p.width, kSweepKeys)),
         scores_(take_vector(scratch, kSweepKeys)),
+        scales_(take_vector(scratch, kSweepKeys)),
         ranks_(scratch.take<uint32_t>(kBlockQueries * capacity_)),
         keys_(scratch.take<int>(kBlockQueries * capacity_)),
         order_(scratch.take<int>(capacity_)) {}
@@ -137,14 +138,34 @@ class Worker {
   void load(int i, Token query) {
     visible_[i] = p_.selection[query];
     lists_[i] = {ranks_ + i * capacity_, keys_ + i * capacity_};
-    Operand{p_.dtype, {p_.q}, {p_.width}}.load(query, q(i));
+    widen(p_.q, query, q(i));
+  }
+
+  // A token's heads, one to each row of the panel.
+  void widen(const Rows& rows, Token token, Panel to) const {
+    if (p_.dtype != DType::kFloat8E4M3)
+      return Operand{p_.dtype, {rows}, {p_.width}}.load(token, to);
+    for (int head = 0; head < to.rows; ++head) {
+      const Fp8* from = rows.at<const Fp8>(token, head);
+      std::transform(from, from + p_.width, to[head], [](Fp8 x) { return static_cast<float>(x); });
+    }
+  }
+
+  // A key without a block is hidden, so its column may keep what it held.
+  void load_key(Token key, Panel to, float& scale) const {
+    const Token place = p_.pages.place_of(key);
+    if (place.batch < 0) return;
+    widen(p_.k, place, to);
+    if (p_.k_scales) scale = *p_.k_scales.at<const float>(place);
   }
 
   // A few keys at a time, so that the copy that is transposed stays in L1.
-  void load_keys(Token first, int count) const {
+  void load_keys(Token first, int count) {
     for (int column = 0; column < count; column += kLineFloats) {
       const Panel keys = staged_.top(std::min(kLineFloats, count - column));
-      Operand{p_.dtype, {p_.k}, {p_.width}}.load_run({first.batch, first.row + column}, keys);
+      for (int i = 0; i < keys.rows; ++i) {
+        load_key({first.batch, first.row + column + i}, keys.slice(i, 1), scales_[column + i]);
+      }
       transpose(keys, k_.from_column(column));
     }
   }
@@ -169,6 +190,7 @@ class Worker {
     const Panel k = k_.left(end).from_column(column);
     scores_ = 0;
     add_rectified_rows(q(i), k, p_.weights.at<const float>(query), &scores_[column]);
+    if (p_.k_scales) scores_ *= scales_;
 
     std::array<uint32_t, kSweepKeys> ranks;
     std::array<int, kSweepKeys> keys;
@@ -202,7 +224,7 @@ class Worker {
   const Params& p_;
   int64_t capacity_;  // of a shortlist
   Panel q_, staged_, k_;
-  Vector scores_;
+  Vector scores_, scales_;
   uint32_t* ranks_;
   int *keys_, *order_;
   int queries_ = 0;

@@ -20,6 +20,7 @@ constexpr int kRun = 8;  // consecutive keys that one thread takes
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kThreadBins = kBins / kThreads;
+constexpr int kSharedPicks = 2048;  // the most that are sorted in shared memory
 
 using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -33,7 +34,10 @@ struct Threshold {
 
 struct Storage {
   Scan::TempStorage scan;
-  int bins[kBins];
+  union {
+    int bins[kBins];
+    uint64_t ranked_picks[kSharedPicks];
+  };
   Threshold threshold;
 };
 
@@ -128,24 +132,35 @@ TERCET_DEVICE void write_picks(const float* row, const KeyList& keys, Threshold 
 }
 
 // A bitonic sort in which every comparison points the same way, so any count works in place.
-TERCET_DEVICE void sort_by_score(const float* row, int32_t* picks, int count) {
-  const auto precedes = [row](int a, int b) {
-    const uint32_t rank_a = rank_of(row[a]), rank_b = rank_of(row[b]);
-    return rank_a != rank_b ? rank_a > rank_b : a < b;
-  };
+template <class Item, class Key>
+TERCET_DEVICE void sort_falling(Item* items, int count, Key key_of) {
   for (int half = 1; half < count; half *= 2) {
     for (int step = half; step > 0; step /= 2) {
-      for (int i = thread_index(); i < count; i += kThreads) {
-        const int partner = i ^ (step == half ? 2 * half - 1 : step);
-        if (partner <= i || partner >= count) continue;
-        const int mine = picks[i], theirs = picks[partner];
-        if (precedes(theirs, mine)) {
-          picks[i] = theirs;
-          picks[partner] = mine;
+      for (int pair = thread_index();; pair += kThreads) {
+        const int low = pair + (pair & -step), high = low ^ (step == half ? 2 * half - 1 : step);
+        if (low >= count) break;
+        if (high >= count) continue;
+        const Item first = items[low], second = items[high];
+        if (key_of(second) > key_of(first)) {
+          items[low] = second;
+          items[high] = first;
         }
       }
       __syncthreads();
     }
+  }
+}
+
+TERCET_DEVICE void sort_by_score(const float* row, int32_t* picks, int count, Storage& shared) {
+  const auto ranked = [row](int32_t pick) {
+    return uint64_t{rank_of(row[pick])} << 32 | ~static_cast<uint32_t>(pick);
+  };
+  if (count > kSharedPicks) return sort_falling(picks, count, ranked);
+  for (int i = thread_index(); i < count; i += kThreads) shared.ranked_picks[i] = ranked(picks[i]);
+  __syncthreads();
+  sort_falling(shared.ranked_picks, count, [](uint64_t item) { return item; });
+  for (int i = thread_index(); i < count; i += kThreads) {
+    picks[i] = static_cast<int32_t>(~shared.ranked_picks[i]);
   }
 }
 
@@ -163,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 3) select_picks(Params p, Slab slab)
     for (int slot = thread_index(); slot < p.topk; slot += kThreads) picks[slot] = keys[slot];
     __syncthreads();
   }
-  if (p.by_score) sort_by_score(row, picks, min(keys.slots, p.topk));
+  if (p.by_score) sort_by_score(row, picks, min(keys.slots, p.topk), shared);
   if (!p.scores) return;
   for (int slot = thread_index(); slot < p.topk; slot += kThreads) {
     p.scores.at<float>(query)[slot] = picks[slot] < 0 ? -kInfinity : row[picks[slot]];
@@ -172,26 +187,24 @@ __global__ void __launch_bounds__(kThreads, 3) select_picks(Params p, Slab slab)
 
 }  // namespace
 
-void run_by_slabs(const Params& p, Launch& launch, int group_size, ScoreSlab score) {
+Slabs::Slabs(const Params& p, Launch& launch, int group_size, int64_t own_bytes) {
   if (p.queries.count() == 0 || p.topk == 0) return;
   const int64_t pitch = round_up(std::max(p.selection.keys, 1), kPanelSide);
   const int groups_per_batch = ceil_div(p.queries.length, group_size);
-  const int64_t groups = int64_t{p.queries.batch} * groups_per_batch;
-  const int64_t group_bytes = group_size * pitch * int64_t{sizeof(float)};
-  const int64_t slabs = ceil_div(groups, std::max<int64_t>(kSlabBytes / group_bytes, 1));
-  const int64_t slab_groups = ceil_div(groups, slabs);
+  groups_ = p.queries.batch * groups_per_batch;
+  const int64_t group_bytes = group_size * (pitch * int64_t{sizeof(float)} + own_bytes);
+  const auto slabs = ceil_div<int64_t>(groups_, std::max<int64_t>(kSlabBytes / group_bytes, 1));
+  const auto slab_groups = ceil_div<int64_t>(groups_, slabs);
   auto* scores = launch.take<float>(slab_groups * group_size * pitch);
-  if (launch.planning()) return;
+  first_ = {scores, pitch, group_size, groups_per_batch, 0, static_cast<int>(slab_groups)};
+}
 
-  for (int64_t first = 0; first < groups; first += slab_groups) {
-    const Slab slab{scores,
-                    pitch,
-                    group_size,
-                    groups_per_batch,
-                    static_cast<int>(first),
-                    static_cast<int>(std::min(slab_groups, groups - first))};
-    score(p, launch, slab);
-    enqueue(launch, select_picks, {int64_t{slab.groups} * group_size, kThreads}, p, slab);
+void Slabs::run(const Params& p, const Launch& launch,
+                const std::function<void(const Slab&)>& score) const {
+  for (Slab slab = first_; slab.first_group < groups_; slab.first_group += slab.groups) {
+    slab.groups = std::min(slab.groups, groups_ - slab.first_group);
+    score(slab);
+    enqueue(launch, select_picks, {int64_t{slab.groups} * slab.group_size, kThreads}, p, slab);
   }
 }
 

@@ -2,6 +2,8 @@
 // scratch, and one block for each query then selects from its row.
 #pragma once
 
+#include <functional>
+
 #include "cuda/warp.cuh"
 #include "index_topk/params.h"
 
@@ -34,8 +36,20 @@ struct Slab {
   }
 };
 
-using ScoreSlab = void (*)(const Params&, const Launch&, const Slab&);
+// Cuts a call's queries into slabs, and takes the scratch for one.
+class Slabs {
+ public:
+  // The backend may keep `own_bytes` for each of a slab's rows, which count against its size.
+  Slabs(const Params& p, Launch& launch, int group_size, int64_t own_bytes = 0);
 
-void run_by_slabs(const Params& p, Launch& launch, int group_size, ScoreSlab score);
+  [[nodiscard]] int64_t rows() const { return int64_t{first_.groups} * first_.group_size; }
+
+  void run(const Params& p, const Launch& launch,
+           const std::function<void(const Slab&)>& score) const;
+
+ private:
+  Slab first_{};
+  int groups_ = 0;  // of the whole call
+};
 
 }  // namespace tercet::index_topk

@@ -11,10 +11,13 @@ Call prepare(const IndexerLoss& op, const Options& options) {
   Checker check("indexer_loss", op.inputs.q, options);
   const int length = check.queries().length;
   const int slots = check.extent("indices", op.indices, 1);
-  const ForwardParams p{check_indexer(check, op.inputs, op.indices),
-                        check.rows("target", op.target, DType::kFloat32, {length, slots}),
-                        op.normalize, check.rows("losses", op.losses, DType::kFloat32, {length}),
-                        check.rows("d_scores", op.d_scores, DType::kFloat32, {length, slots})};
+  const ForwardParams p{
+      check_indexer(check, op.inputs, op.indices),
+      check.rows("target", op.target, DType::kFloat32, {length, slots}),
+      op.normalize,
+      check.rows("losses", op.losses, DType::kFloat32, {length}),
+      check.rows("d_scores", op.d_scores, DType::kFloat32, {length, slots}),
+      check.optional_rows("probabilities", op.probabilities, DType::kFloat32, {length, slots})};
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},

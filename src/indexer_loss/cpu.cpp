@@ -59,12 +59,16 @@ class Forward {
     [[maybe_unused]] const FlushSubnormals flush;
     const int live = pack(query);
     *p_.losses.at<float>(query) = live > 0 ? divergence(live) : 0;
-    float* d_scores = p_.d_scores.at<float>(query);
-    std::fill_n(d_scores, p_.selection.slots, 0.0F);
-    for (int i = 0; i < live; ++i) d_scores[slots_[i]] = work_[i];
+    unpack(work_, live, p_.d_scores.at<float>(query));
+    if (p_.probabilities) unpack(scores_, live, p_.probabilities.at<float>(query));
   }
 
  private:
+  void unpack(const float* packed, int live, float* slots) const {
+    std::fill_n(slots, p_.selection.slots, 0.0F);
+    for (int i = 0; i < live; ++i) slots[slots_[i]] = packed[i];
+  }
+
   // Lists the live slots with their scores and targets, and counts them.
   int pack(Token query) {
     const float* weights = p_.weights.at<const float>(query);
@@ -84,7 +88,7 @@ class Forward {
     return live;
   }
 
-  // Returns the loss, and leaves its gradient in work_.
+  // Returns the loss, and leaves its gradient in work_ and the softmax in scores_.
   float divergence(int live) {
     Vector scores(scores_, live), p(target_, live), work(work_, live);
     float mass = p.sum();
@@ -99,7 +103,8 @@ class Forward {
     work -= scores - std::log(sum);
     for (int i = 0; i < live; ++i) work[i] = p[i] != 0 ? work[i] : 0;  // 0 log 0 = 0
     const float loss = (p * work).sum();
-    work = mass / sum * scores.exp() - p;
+    scores = scores.exp() / sum;
+    work = mass * scores - p;
     return loss;
   }
 

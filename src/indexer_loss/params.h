@@ -11,6 +11,7 @@ struct ForwardParams : IndexerParams {
   bool normalize;
   Rows losses;
   Rows d_scores;
+  Rows probabilities;  // optional
 };
 
 struct BackwardParams : IndexerParams {

@@ -37,7 +37,9 @@ __global__ void __launch_bounds__(kPassThreads) find_divergences(ForwardParams p
     const float log_y = score - row_top - log_sum;
     const float share = mass == 0 ? 0 : probability / mass;
     if (live && share != 0) loss += share * (logf(share) - log_y);
-    scores[slot] = live ? row_weight * (expf(log_y) - share) : 0;
+    const float y = live ? expf(log_y) : 0;
+    scores[slot] = live ? row_weight * (y - share) : 0;
+    if (p.probabilities) p.probabilities.at<float>(query)[slot] = y;
   });
   loss = row_weight * sum_lanes(loss);
   if (lane_index() == 0) *p.losses.at<float>(query) = loss;

@@ -66,6 +66,7 @@ struct Product {
   std::array<float*, kLanes> d;
   std::array<std::array<uint32_t, 4>, kLanes> a_registers;
   std::vector<OperandChunk> a, b;
+  bool e4m3 = false;  // in place of the instruction's type
 
   void finish() const;
 };

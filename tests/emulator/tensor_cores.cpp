@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
+#include "emulator/fp8.h"
 #include "emulator/state.h"
 
 namespace emulator {
@@ -97,18 +99,91 @@ std::vector<OperandChunk> read_operand(uint64_t descriptor, bool transposed, int
   return chunks;
 }
 
+std::array<uint16_t, 8> unchanged_bits(const OperandChunk& chunk) {
+  std::array<uint16_t, 8> bits = chunk.at_start;
+  if (poison_differences(bits.data(), chunk.place, 16)) {
+    note("waits for a wgmma whose operand has changed since it started", chunk.place);
+  }
+  return bits;
+}
+
 // Writes element (row or column i, depth k) to to[i * step + k * depth_step].
 void widen_operand(Half type, const std::vector<OperandChunk>& chunks, bool transposed, float* to,
                    int step, int depth_step) {
   for (int i = 0; i < std::ssize(chunks); ++i) {
-    std::array<uint16_t, 8> bits = chunks[i].at_start;
-    if (poison_differences(bits.data(), chunks[i].place, 16)) {
-      note("waits for a wgmma whose operand has changed since it started", chunks[i].place);
-    }
+    const std::array<uint16_t, 8> bits = unchanged_bits(chunks[i]);
     float* first = to + (transposed ? i / kDepth * 8 * step + i % kDepth * depth_step
                                     : i / 2 * step + i % 2 * 8 * depth_step);
     for (int j = 0; j < 8; ++j) first[j * (transposed ? step : depth_step)] = widen(type, bits[j]);
   }
+}
+
+// One row of A or column of B, with the power of two that each element's exponent field means.
+struct Fp8Line {
+  static constexpr int kDepth = 32;
+  float values[kDepth], powers[kDepth];
+
+  Fp8Line(const std::vector<OperandChunk>& chunks, size_t line) {
+    const auto bytes = std::bit_cast<std::array<uint8_t, kDepth>>(
+        std::array{unchanged_bits(chunks[2 * line]), unchanged_bits(chunks[2 * line + 1])});
+    for (int k = 0; k < kDepth; ++k) {
+      const int exponent = bytes[k] >> 3 & 15, fraction = bytes[k] & 7;
+      const float power = static_cast<float>(1 << std::max(exponent, 1)) / 128;
+      const float magnitude = power * static_cast<float>((exponent ? 8 : 0) + fraction) / 8;
+      values[k] = (bytes[k] & 0x7f) == 0x7f ? NAN : bytes[k] & 0x80 ? -magnitude : magnitude;
+      powers[k] = magnitude == 0 ? 0 : power;
+    }
+  }
+};
+
+// Hopper aligns the terms to the largest exponent among them and truncates each, and then their
+// sum, to 13 bits of fraction. The manual is silent on this; Microsoft's MMA-Sim measured it.
+float truncated_dot(const Fp8Line& a, const Fp8Line& b, float addend) {
+  constexpr uint32_t kExponent = 0x7f800000U, kKeptBits = ~0U << 10;
+  uint32_t top = std::bit_cast<uint32_t>(addend) & kExponent;
+  for (int k = 0; k < Fp8Line::kDepth; ++k) {
+    top = std::max(top, std::bit_cast<uint32_t>(a.powers[k] * b.powers[k]));
+  }
+  const float unit = top == 0 ? 1 : std::bit_cast<float>(top) * 0x1p-13F;
+  __m256 sums = _mm256_setzero_ps();
+  for (int k = 0; k < Fp8Line::kDepth; k += 8) {
+    const __m256 terms = _mm256_loadu_ps(a.values + k) * _mm256_loadu_ps(b.values + k) * (1 / unit);
+    sums += _mm256_round_ps(terms, _MM_FROUND_TO_ZERO);
+  }
+  float sum = std::trunc(addend / unit);
+  for (int i = 0; i < 8; ++i) sum += sums[i];
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(sum * unit) & kKeptBits);
+}
+
+void finish_e4m3(const Product& product) {
+  std::vector<Fp8Line> rows;
+  for (int row = 0; row < kRows; ++row) rows.emplace_back(product.a, row);
+  for (int column = 0; column < product.instruction.columns; ++column) {
+    const Fp8Line b(product.b, column);
+    for (int row = 0; row < kRows; ++row) {
+      float& d = product.d[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2];
+      d = truncated_dot(rows[row], b, product.instruction.add ? d : 0);
+    }
+  }
+}
+
+template <bool kE4M3>
+void start_wgmma(Wgmma own) {
+  converge_whole_warp("wgmma", own, [](Wgmma* const* lanes) {
+    const Wgmma& first = *lanes[0];
+    Product started{.instruction = first, .e4m3 = kE4M3};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Wgmma& share = *lanes[lane];
+      if (share.a != first.a || share.b != first.b) fail("its lanes' wgmma descriptors differ");
+      started.d[lane] = share.d;
+      if (share.a_registers) std::copy_n(share.a_registers, 4, started.a_registers[lane].begin());
+    }
+    if (!first.a_registers) {
+      started.a = read_operand(first.a, first.transpose_a, self->warp->index % 4 * kRows, kRows);
+    }
+    started.b = read_operand(first.b, first.transpose_b, 0, first.columns);
+    self->warp->products.start(std::move(started));
+  });
 }
 
 }  // namespace
@@ -154,6 +229,7 @@ void mma(Half type, float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
 }
 
 void Product::finish() const {
+  if (e4m3) return finish_e4m3(*this);
   const auto& [type, columns, own_d, add, from_registers, a_descriptor, b_descriptor, transpose_a,
                transpose_b] = instruction;
   Left left;
@@ -169,23 +245,10 @@ void Product::finish() const {
   }
 }
 
-void wgmma(const Wgmma& product) {
-  Wgmma own = product;
-  converge_whole_warp("wgmma", own, [](Wgmma* const* lanes) {
-    const Wgmma& first = *lanes[0];
-    Product started{first};
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const Wgmma& share = *lanes[lane];
-      if (share.a != first.a || share.b != first.b) fail("its lanes' wgmma descriptors differ");
-      started.d[lane] = share.d;
-      if (share.a_registers) std::copy_n(share.a_registers, 4, started.a_registers[lane].begin());
-    }
-    if (!first.a_registers) {
-      started.a = read_operand(first.a, first.transpose_a, self->warp->index % 4 * kRows, kRows);
-    }
-    started.b = read_operand(first.b, first.transpose_b, 0, first.columns);
-    self->warp->products.start(std::move(started));
-  });
+void wgmma(const Wgmma& product) { start_wgmma<false>(product); }
+
+void wgmma_e4m3(int columns, float* d, bool add, uint64_t a, uint64_t b) {
+  start_wgmma<true>({.columns = columns, .d = d, .add = add, .a = a, .b = b});
 }
 
 void wgmma_commit() {

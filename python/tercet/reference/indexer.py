@@ -29,10 +29,19 @@ def index_topk(
     topk: int,
     ranges: KeyRanges | None = None,
     *,
+    q_scales: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    block_table: Tensor | None = None,
     order: Order = "index",
     return_scores: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Defines :func:`tercet.index_topk`."""
+    if q_scales is not None:
+        weights = weights * q_scales
+    if k_scales is not None:
+        q, k = q.to(wide(weights).dtype), k.to(wide(weights).dtype) * k_scales[..., None]
+    if block_table is not None:
+        k = k[block_table.clamp(0, len(k) - 1)].flatten(-3, -2)
     keys = k.shape[-2]
     scores = torch.nn.functional.pad(index_scores(q, k, weights), (0, max(topk - keys, 0)))
     key = torch.arange(scores.shape[-1], device=q.device)

@@ -9,6 +9,10 @@
 //
 // The scorers take turns on the tensor cores, so that each one's sums hide under the other's
 // product. Shared memory holds q (128 KiB) and the ring (4 x 16). Nothing is rounded to 16 bits.
+//
+// An FP8 row fills one panel rather than two, so the ring is twice as long. The keys' scales travel
+// with it, and multiply the finished sums.
+#include "cuda/hopper_fp8.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/panel.cuh"
 #include "index_topk/slabs.cuh"
@@ -20,16 +24,24 @@ using namespace gpu;
 
 constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 168;
-constexpr int kStages = 4;
 constexpr int kPairs = 256;  // of one scorer
 constexpr int kPairPanels = kPairs / kPanelSide;
 constexpr int kTurnBarrier = 1;  // and 2
 
+template <class T>
+constexpr bool kFp8 = std::is_same_v<T, Fp8>;
+template <class T>
+constexpr int kRowPanels = kFp8<T> ? 1 : kIndexerPanels;
+template <class T>
+constexpr int kStages = 8 / kRowPanels<T>;
+
+template <class T>
 struct Storage {
-  Panel q[2][kIndexerPanels][kPairPanels];
-  Panel k[kStages][kIndexerPanels];
+  Panel q[2][kRowPanels<T>][kPairPanels];
+  Panel k[kStages<T>][kRowPanels<T>];
+  float k_scales[kStages<T>][kPanelSide];
   Barrier q_full[2];
-  Barrier k_full[kStages], k_empty[kStages];
+  Barrier k_full[kStages<T>], k_empty[kStages<T>];
 };
 
 // The heads of one query in the product: the fewest that hold them all, or 64 in several launches.
@@ -75,23 +87,28 @@ TERCET_DEVICE const T* pair_row(const Params& p, const Work& work, int pair, con
 }
 
 template <class T, int kHeads>
-TERCET_DEVICE void load(const Params& p, const Work& work, Storage& shared) {
+TERCET_DEVICE void load(const Params& p, const Work& work, Storage<T>& shared) {
   using Copy = Gather<4>;
   const auto load_q = [&](int scorer) {
 #pragma unroll 1
     for (int panel = 0; panel < kPairPanels; ++panel) {
       const int pair = scorer * kPairs + panel * kPanelSide + Copy::row();
-      Copy::copy<kIndexerPanels, kPairPanels>(
+      Copy::copy<kRowPanels<T>, kPairPanels>(
           &shared.q[scorer][0][panel], pair_row<T, kHeads>(p, work, pair, p.q, p.q.head_stride));
     }
     shared.q_full[scorer].arrive_after_copies();
   };
   load_q(0);
   for (int tile = 0; tile < work.tiles; ++tile) {
-    const int stage = tile % kStages, key = work.first_key + tile * kPanelSide + Copy::row();
-    shared.k_empty[stage].wait(tile / kStages - 1);
-    Copy::copy<kIndexerPanels>(shared.k[stage], key_row<T>(p.k, work.first_query.batch,
-                                                           key < p.selection.keys ? key : -1));
+    const int stage = tile % kStages<T>, key = work.first_key + tile * kPanelSide + Copy::row();
+    const Token place =
+        key < p.selection.keys ? p.pages.place_of({work.first_query.batch, key}) : Token{-1, 0};
+    shared.k_empty[stage].wait(tile / kStages<T> - 1);
+    Copy::copy<kRowPanels<T>>(shared.k[stage], place.batch < 0 ? nullptr : p.k.at<const T>(place));
+    if (kFp8<T> && lane_index() < Copy::kWarpRows) {
+      cp_async_float(&shared.k_scales[stage][Copy::row()],
+                     place.batch < 0 ? nullptr : p.k_scales.at<const float>(place));
+    }
     shared.k_full[stage].arrive_after_copies();
     if (tile == 0) load_q(1);
   }
@@ -99,8 +116,21 @@ TERCET_DEVICE void load(const Params& p, const Work& work, Storage& shared) {
   cp_async_wait<0>();
 }
 
+// Starts a = k q^T.
+template <class T>
+TERCET_DEVICE void multiply_tile(Accumulator<kPairs>& a, Operand<false> k, Operand<false> q) {
+  if constexpr (kFp8<T>) {
+    wgmma_fp8<false>(a, k.step(0), q.step(0));
+#pragma unroll
+    for (int step = 1; step < 4; ++step) wgmma_fp8<true>(a, k.step(step), q.step(step));
+  } else {
+    multiply<T, Into::kReplace>(a, k, q);
+    multiply<T>(a, k + 1, q + kPairPanels);
+  }
+}
+
 template <class T, int kHeads>
-TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, Storage& shared,
+TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, Storage<T>& shared,
                          int scorer) {
   constexpr int kQueries = kPairs / kHeads;
   constexpr int kQueryValues = kHeads / 2;  // of the accumulator
@@ -114,21 +144,29 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
   float* scores = slab.scores +
                   (work.first_row + scorer * kQueries + lane_index() % 4) * slab.pitch +
                   work.first_key + accumulator_row(0);
+  const auto await_keys = [&](int tile) {
+    shared.k_full[tile % kStages<T>].wait(tile / kStages<T>);
+    fence_proxy_async();
+  };
   shared.q_full[scorer].wait(0);
+  await_keys(0);
   if (scorer == 1) pair_arrive(kTurnBarrier);
 
   for (int tile = 0; tile < work.tiles; ++tile, scores += kPanelSide) {
-    const int stage = tile % kStages;
-    const auto k = across(shared.k[stage][0]), q = across(shared.q[scorer][0][0]);
+    const int stage = tile % kStages<T>;
+    const bool more = tile + 1 < work.tiles;
     Accumulator<kPairs> a;
-    shared.k_full[stage].wait(tile / kStages);
-    fence_proxy_async();
     pair_sync(kTurnBarrier + scorer);
     begin();
-    multiply<T, Into::kReplace>(a, k, q);
-    multiply<T>(a, k + 1, q + kPairPanels);
-    if (scorer == 0 || tile + 1 < work.tiles) pair_arrive(kTurnBarrier + 1 - scorer);
-    finish(a);
+    multiply_tile<T>(a, across(shared.k[stage][0]), across(shared.q[scorer][0][0]));
+    if (scorer == 0 || more) pair_arrive(kTurnBarrier + 1 - scorer);
+    wgmma_commit();
+
+    // All that can happen under the product does, as FP8 leaves little time after it.
+    const float* k_scales = &shared.k_scales[stage][accumulator_row(0)];
+    const float scales[2] = {kFp8<T> ? k_scales[0] : 1, kFp8<T> ? k_scales[8] : 1};
+    if (more) await_keys(tile + 1);
+    await(a);
     shared.k_empty[stage].arrive();
 
     // Four queries at a time, so that each lane of a quad ends with one.
@@ -143,7 +181,8 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         float& to = scores[first * slab.pitch + 8 * row];
-        to = work.first_head == 0 ? sums[row] : to + sums[row];
+        const float sum = scales[row] * sums[row];
+        to = work.first_head == 0 ? sum : to + sum;
       }
     }
   }
@@ -152,7 +191,7 @@ TERCET_DEVICE void score(const Params& p, const Slab& slab, const Work& work, St
 template <class T, int kHeads>
 __global__ void __launch_bounds__(kThreads, 1)
     scores(const __grid_constant__ Params p, const __grid_constant__ Slab slab, int first_head) {
-  auto& shared = shared_storage<Storage>();
+  auto& shared = shared_storage<Storage<T>>();
   const Work work = find_work(p, slab, first_head);
   if (work.tiles == 0) return;
   if (thread_index() == 0) {
@@ -172,20 +211,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+template <class T>
 void score_slab(const Params& p, const Launch& launch, const Slab& slab) {
   const int heads = padded_heads(p.heads);
-  with_half_type(p.dtype, [&]<class T>() {
-    auto* kernel = scores<T, 64>;
-    if (heads < 64) kernel = heads == 32 ? scores<T, 32> : scores<T, 16>;
-    for (int first_head = 0; first_head < p.heads; first_head += heads) {
-      enqueue(launch, kernel, {slab.blocks(), kThreads, sizeof(Storage)}, p, slab, first_head);
-    }
-  });
+  auto* kernel = scores<T, 64>;
+  if (heads < 64) kernel = heads == 32 ? scores<T, 32> : scores<T, 16>;
+  for (int first_head = 0; first_head < p.heads; first_head += heads) {
+    enqueue(launch, kernel, {slab.blocks(), kThreads, sizeof(Storage<T>)}, p, slab, first_head);
+  }
 }
 
 }  // namespace
 }  // namespace tercet::index_topk::sm90
 
 void tercet::index_topk::run_sm90(const Params& p, Launch& launch) {
-  run_by_slabs(p, launch, 2 * sm90::kPairs / sm90::padded_heads(p.heads), sm90::score_slab);
+  const Slabs slabs(p, launch, 2 * sm90::kPairs / sm90::padded_heads(p.heads));
+  if (launch.planning()) return;
+  slabs.run(p, launch, [&](const Slab& slab) {
+    if (p.dtype == DType::kFloat8E4M3) return sm90::score_slab<Fp8>(p, launch, slab);
+    gpu::with_half_type(p.dtype, [&]<class T>() { sm90::score_slab<T>(p, launch, slab); });
+  });
 }

@@ -1,0 +1,34 @@
+#include "core/dispatch.h"
+#include "quantize/params.h"
+#include "tercet/quantize.h"
+
+namespace tercet {
+namespace {
+
+Call prepare(const QuantizeFp8& op, const Options& options) {
+  using namespace quantize;
+  Checker check("quantize_fp8", op.x, options);
+  const int length = check.queries().length;
+  const int heads = check.extent("x", op.x, 2), width = check.extent("x", op.x, 1);
+  const Params p{
+      .dtype = check.dtype(),
+      .tokens = check.queries(),
+      .heads = heads,
+      .width = width,
+      .x = check.rows("x", op.x, check.dtype(), {length, heads, width}),
+      .power_of_two = op.power_of_two,
+      .values = check.rows("values", op.values, DType::kFloat8E4M3, {length, heads, width}),
+      .scales = check.rows("scales", op.scales, DType::kFloat32, {length, heads}),
+  };
+  return {std::move(check), p, {TERCET_GPU(run_gpu), TERCET_GPU(run_gpu), run_cpu}, ""};
+}
+
+}  // namespace
+
+Plan plan(const QuantizeFp8& op, const Options& options) { return prepare(op, options).plan(); }
+
+void run(const QuantizeFp8& op, Workspace workspace, const Options& options) {
+  prepare(op, options).run(workspace);
+}
+
+}  // namespace tercet
