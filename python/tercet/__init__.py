@@ -34,5 +34,5 @@ from tercet.ops.gated_rms_norm import *
 from tercet.ops.mhc import *
 from tercet.ops.dsa import *
 from tercet.ops.sink_attention import *
-from tercet.ops.dense_loss import *
+from tercet.ops.statistics import *
 from tercet.ops.quantize import *

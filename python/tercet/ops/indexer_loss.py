@@ -1,5 +1,6 @@
 """The KL loss that trains the indexer to imitate attention."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -7,9 +8,9 @@ from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
+from tercet.ops import dense_loss
 from tercet.ops._common import (
     aligned,
-    autocast,
     check_tensor,
     register,
     register_gradient,
@@ -18,7 +19,8 @@ from tercet.ops._common import (
     widened,
 )
 from tercet.ops.attention_target import Teacher, attention_target
-from tercet.ops.key_ranges import KeyRanges, bounds_of
+from tercet.ops.key_ranges import KeyRanges
+from tercet.ops.statistics import indexer_operands
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -28,7 +30,7 @@ def indexer_loss(
     k: Tensor,
     weights: Tensor,
     target: Teacher | Tensor,
-    indices: Tensor,
+    indices: Tensor | None = None,
     ranges: KeyRanges | None = None,
     *,
     normalize: bool = False,
@@ -36,7 +38,7 @@ def indexer_loss(
     divisor: float | Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """KL(attention || indexer) over each query's live slots ``J``::
+    """KL(attention || indexer) over each query's live slots, or all its visible keys, ``J``::
 
         y    = softmax over J of the indexer's scores,    Z = sum_J p[j]
         loss = sum_J p[j] * (log(p[j] / Z) - log y[j])
@@ -47,7 +49,11 @@ def indexer_loss(
         q, k, weights: The indexer's, as in :func:`index_topk`.
         target: ``p``, shaped like ``indices`` and ignored in dead slots, or the :class:`Teacher`
             from which :func:`attention_target` computes it.
-        indices, ranges, backend: As in :func:`sparse_attention`.
+        indices: As in :func:`sparse_attention`. None gives the dense loss, in memory linear in the
+            length. It needs a :class:`Teacher`, whose keys may then have heads, as in
+            :func:`attention_statistics`. A reduced dense loss finds its gradients in the forward
+            pass; without reduction, the backward pass computes the target again.
+        ranges, backend: As in :func:`sparse_attention`.
         normalize: Whether to divide ``p`` by ``Z`` first. Otherwise a row counts by its mass.
         reduction: ``"none"`` returns each query's loss and ``"sum"`` their sum. ``"mean"`` divides
             the sum by ``divisor``.
@@ -57,18 +63,33 @@ def indexer_loss(
     Returns:
         An fp32 scalar, or ``[T]`` without reduction.
     """
-    check_tensor("indexer_loss", "q", q, (3, 4))
-    check_tensor("indexer_loss", "k", k, (2, 3))
-    check_tensor("indexer_loss", "weights", weights, (2, 3))
-    check_tensor("indexer_loss", "indices", indices, (2, 3))
     check_reduction(reduction, divisor)
-    bounds = bounds_of("indexer_loss", ranges)
+    if indices is None:
+        args = dense_loss.arguments(
+            q, k, weights, dense_teacher(target), ranges, normalize=normalize, backend=backend
+        )
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, weights))
+        if reduction == "none" or not needs_gradient:
+            return reduce_losses(dense_loss.losses(*args), ranges, reduction, divisor)
+        total = dense_loss.sum_with_gradients(*args)[0]
+        return total if reduction == "sum" else total / _divisor(q.shape[:-2], ranges, divisor)
+
+    inputs = indexer_operands("indexer_loss", q, k, weights, ranges)
+    check_tensor("indexer_loss", "indices", indices, (2, 3))
     if isinstance(target, Teacher):
         target = attention_target(target, indices, ranges, backend=backend)
     check_tensor("indexer_loss", "target", target, (2, 3))
-    inputs = autocast(q), autocast(k), widened(weights), *bounds, indices
-    losses, _ = _forward(*inputs, widened(target.detach()), normalize, backend)
+    losses, _ = _forward(*inputs, indices, widened(target.detach()), normalize, backend)
     return reduce_losses(losses, ranges, reduction, divisor)
+
+
+def dense_teacher(target: Teacher | Tensor) -> Teacher:
+    if not isinstance(target, Teacher):
+        raise TypeError(
+            f"indexer_loss: target must be a Teacher when there are no indices, "
+            f"got {type(target).__name__}"
+        )
+    return target
 
 
 def check_reduction(reduction: Reduction, divisor: float | Tensor | None) -> None:
@@ -94,13 +115,17 @@ def reduce_losses(
         return losses
     if reduction == "sum":
         return losses.sum()
-    if isinstance(divisor, Tensor):
-        divisor = divisor.reshape(())
-    elif divisor is None and ranges is not None:
-        divisor = (ranges.end > ranges.start).expand(losses.shape).sum().clamp(min=1)
-    elif divisor is None:
-        divisor = max(losses.numel(), 1)
-    return losses.sum() / divisor
+    return losses.sum() / _divisor(losses.shape, ranges, divisor)
+
+
+def _divisor(
+    queries: Size, ranges: KeyRanges | None, given: float | Tensor | None
+) -> float | Tensor:
+    if given is not None:
+        return given.reshape(()) if isinstance(given, Tensor) else given
+    if ranges is None:
+        return max(math.prod(queries), 1)
+    return (ranges.end > ranges.start).expand(queries).sum().clamp(min=1)
 
 
 def _allocate(

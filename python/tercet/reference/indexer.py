@@ -5,10 +5,11 @@ from torch import Tensor
 
 from tercet.ops.attention_target import Teacher
 from tercet.ops.index_topk import Order
-from tercet.ops.indexer_loss import Reduction, check_reduction, reduce_losses
+from tercet.ops.indexer_loss import Reduction, check_reduction, dense_teacher, reduce_losses
 from tercet.ops.key_ranges import KeyRanges
 from tercet.reference._slots import ignore_padding, live_rows, over_queries, table, wide
 from tercet.reference.attention import attention_target
+from tercet.reference.dense import dense_losses, divergence
 
 
 @torch.no_grad()
@@ -68,7 +69,7 @@ def indexer_loss(
     k: Tensor,
     weights: Tensor,
     target: Teacher | Tensor,
-    indices: Tensor,
+    indices: Tensor | None = None,
     ranges: KeyRanges | None = None,
     *,
     normalize: bool = False,
@@ -77,22 +78,20 @@ def indexer_loss(
 ) -> Tensor:
     """Defines :func:`tercet.indexer_loss`."""
     check_reduction(reduction, divisor)
+    if indices is None:
+        losses = dense_losses(q, k, weights, dense_teacher(target), ranges, normalize)
+        return reduce_losses(losses, ranges, reduction, divisor)
     if isinstance(target, Teacher):
         target = attention_target(target, indices, ranges)
     keys = table(wide(k))
 
-    def divergence(q: Tensor, rows: Tensor, weights: Tensor, p: Tensor) -> tuple[Tensor]:
+    def of_queries(q: Tensor, rows: Tensor, weights: Tensor, p: Tensor) -> tuple[Tensor]:
         q, weights, live = ignore_padding(q, rows), ignore_padding(weights, rows), rows >= 0
         scores = (weights[..., None] * (q @ keys[rows].mT).relu()).sum(dim=1)
         log_y = ignore_padding(scores.where(live, -torch.inf), rows).log_softmax(dim=-1)
-        p = p.where(live, 0)
-        mass = p.sum(dim=-1, keepdim=True)
-        share = p / mass.where(mass != 0, 1)
-        if normalize:
-            p = share
-        return ((torch.xlogy(p, share) - p * log_y.where(p != 0, 0)).sum(dim=-1),)
+        return (divergence(p.where(live, 0), log_y, normalize),)
 
     per_query = (tensor.to(keys.dtype).flatten(0, -2) for tensor in (weights, target.detach()))
     rows = live_rows(q, k, indices, ranges)
-    (losses,) = over_queries(divergence, wide(q).flatten(0, -3), rows, *per_query)
+    (losses,) = over_queries(of_queries, wide(q).flatten(0, -3), rows, *per_query)
     return reduce_losses(losses.reshape(q.shape[:-2]), ranges, reduction, divisor)
