@@ -151,21 +151,24 @@ class Worker {
     }
   }
 
-  // A key without a block is hidden, so its column may keep what it held.
-  void load_key(Token key, Panel to, float& scale) const {
-    const Token place = p_.pages.place_of(key);
-    if (place.batch < 0) return;
-    widen(p_.k, place, to);
-    if (p_.k_scales) scale = *p_.k_scales.at<const float>(place);
+  // Consecutive keys. One without a block is hidden, so its row may keep what it held.
+  void load_run(Token first, Panel to, float* scales) const {
+    if (!p_.k_scales && !p_.pages.table) {
+      return Operand{p_.dtype, {p_.k}, {p_.width}}.load_run(first, to);
+    }
+    for (int i = 0; i < to.rows; ++i) {
+      const Token place = p_.pages.place_of({first.batch, first.row + i});
+      if (place.batch < 0) continue;
+      widen(p_.k, place, to.slice(i, 1));
+      if (p_.k_scales) scales[i] = *p_.k_scales.at<const float>(place);
+    }
   }
 
   // A few keys at a time, so that the copy that is transposed stays in L1.
   void load_keys(Token first, int count) {
     for (int column = 0; column < count; column += kLineFloats) {
       const Panel keys = staged_.top(std::min(kLineFloats, count - column));
-      for (int i = 0; i < keys.rows; ++i) {
-        load_key({first.batch, first.row + column + i}, keys.slice(i, 1), scales_[column + i]);
-      }
+      load_run({first.batch, first.row + column}, keys, &scales_[column]);
       transpose(keys, k_.from_column(column));
     }
   }

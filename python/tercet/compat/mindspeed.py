@@ -103,7 +103,7 @@ def _summed_loss(
             f"got only {'softmax_sum' if softmax_max is None else 'softmax_max'}"
         )
     bounds = actual_seq("actual_seq_qlen", actual_seq_qlen)
-    queries = Queries.of(_OPERATOR, layout, query_index, bounds)
+    queries = Queries.of(_OPERATOR, layout, query_index, bounds, name="query_index")
     k = queries.without_head("key_index", key_index)
     key_bounds = actual_seq("actual_seq_klen", actual_seq_klen)
     mask = queries.mask(k.shape[-2], key_bounds, mode=sparse_mode, ratio=cmp_ratio)

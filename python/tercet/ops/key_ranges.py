@@ -120,8 +120,18 @@ class KeyRanges:
         else:
             keys = offsets.diff(prepend=offsets[:1]) // ratio
             key_offsets = keys.cumsum(0, dtype=torch.int32)
-        shape = causal, window or 0, lookahead, ratio
-        bounds = _key_ranges(offsets, offsets, key_offsets, *used, num_queries, 0, *shape)
+        bounds = _key_ranges(
+            offsets,
+            offsets,
+            key_offsets,
+            *used,
+            num_queries,
+            0,
+            causal,
+            window or 0,
+            lookahead,
+            ratio,
+        )
         return KeyRanges(*bounds, window and window + lookahead)
 
     def to(self, device: torch.device | str) -> "KeyRanges":

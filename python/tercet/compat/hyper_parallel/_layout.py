@@ -84,15 +84,20 @@ class Queries:
 
     @staticmethod
     def of(
-        operator: str, layout: str, query: Tensor, bounds: Bounds, seqused: Counts | None = None
+        operator: str,
+        layout: str,
+        query: Tensor,
+        bounds: Bounds,
+        seqused: Counts | None = None,
+        name: str = "query",
     ) -> "Queries":
         """From a query of ``[B, S1, N, D]`` or ``[T1, N, D]``."""
         if layout not in ("BSND", "TND"):
             raise ValueError(f"{operator}: layout must be 'BSND' or 'TND', got {layout!r}")
-        check_tensor(operator, "query", query)
+        check_tensor(operator, name, query)
         if query.dim() != len(layout):
             raise ValueError(
-                f"{operator}: query must have {len(layout)} dimensions in layout {layout}, "
+                f"{operator}: {name} must have {len(layout)} dimensions in layout {layout}, "
                 f"got {list(query.shape)}"
             )
         offsets = bounds.offsets(operator, query.device) if layout == "TND" else None
@@ -252,7 +257,7 @@ class Mask:
             )
         if self.queries.packed:  # -1 becomes a key before the document, which is dead too
             first = self._first_keys()
-            rows = torch.where(rows < self.ranges.end[:, None] - first, rows + first, -1)
+            rows = (rows + first).masked_fill_(rows >= self.ranges.end[:, None] - first, -1)
         if topk_length is not None:
             length_name = name.replace("sparse_indices", "topk_length")
             check_tensor(operator, length_name, topk_length)

@@ -162,7 +162,7 @@ def dsa_kl_loss(
     operator = "dsa_kl_loss"
     check_backend(operator, backend)
     bounds = actual_seq("actual_seq_qlen", actual_seq_qlen)
-    queries = Queries.of(operator, "TND", index_query, bounds)
+    queries = Queries.of(operator, "TND", index_query, bounds, name="index_query")
     k = queries.without_head("index_key", index_key)
     mask = queries.mask(k.shape[0], actual_seq("actual_seq_kvlen", actual_seq_kvlen))
     indices = mask.native_indices("topk_indices", topk_indices)
@@ -205,7 +205,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     operator = "npu_sparse_lightning_indexer_grad_kl_loss"
     check_mode(operator, "sparse_mode", sparse_mode, (FULL, CAUSAL))
     bounds = actual_seq("actual_seq_qlen", actual_seq_qlen)
-    queries = Queries.of(operator, layout, query_index, bounds)
+    queries = Queries.of(operator, layout, query_index, bounds, name="query_index")
     k = queries.without_head("key_index", key_index)
     key_bounds = actual_seq("actual_seq_klen", actual_seq_klen)
     mask = queries.mask(k.shape[-2], key_bounds, mode=sparse_mode)
