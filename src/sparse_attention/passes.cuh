@@ -12,7 +12,7 @@ struct alignas(8) UsedSlots {
   int of_set[kKeySets];
 
   // In pieces of `size` slots, none of which spans two sets.
-  [[nodiscard]] TERCET_DEVICE int pieces(int size) const {
+  [[nodiscard]] TERCET_HOST_DEVICE int pieces(int size) const {
     return ceil_div(of_set[0], size) + ceil_div(of_set[1], size);
   }
 

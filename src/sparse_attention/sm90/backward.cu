@@ -14,34 +14,26 @@
 // Shared memory holds q (72 KiB), d_out (64), one key tile (72), p (8) and ds (8). The scatter
 // warpgroup does not read the keys, so their next gather hides under it, as does the next item's
 // delta. Only p, ds and the results are rounded to 16 bits.
-#include "sparse_attention/sm90/items.cuh"
+//
+// It skips the queries that the kernels of ranges.cuh take.
+#include "sparse_attention/sm90/ranges.cuh"
 #include "sparse_attention/sm90/sweep.cuh"
+#include "sparse_attention/sm90/tile_gradients.cuh"
 
 namespace tercet::sparse_attention::sm90 {
 namespace {
-
-using namespace gpu;
 
 constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 168;
 constexpr int kHalfWidth = kLatentWidth / 2;
 constexpr int kHalfRopeWidth = kPanelSide / 2;
 
-// Barriers between the left and right warpgroups, and one within the left.
-enum NamedBarrier : uint8_t { kPWritten = 1, kKeysRead, kSumsWritten };
-
 template <bool kRope>
 struct Storage {
-  static constexpr int kPanels = kLatentPanels + kRope;
-
-  Panel q[kPanels];
-  Panel d_out[kLatentPanels];
-  Panel kv[kPanels];
-  Panel p, ds;
+  TilePanels<kRope> panels;
   uint64_t live;
   int keys[2][kPanelSide];  // of even and odd tiles, because the scatter runs a tile behind
-  float lse_log2[kPanelSide];
-  float delta[kPanelSide];
+  HeadStatistics heads;
   float2 p_sums[4][kWarpThreads];  // over each left warp's heads
   bool keeps_step;
 
@@ -49,8 +41,6 @@ struct Storage {
   Barrier ds_full;   // and p
   Barrier ds_empty;  // the scatter warpgroup has finished reading both
 };
-
-using Copy = Gather<8>;
 
 // An item's tiles, in the order of its sweep.
 struct Tiles {
@@ -76,52 +66,26 @@ struct Tiles {
 template <class T, bool kRope>
 TERCET_DEVICE void gather_keys(const SplitRows& rows, int batch, int key, int phase,
                                Storage<kRope>& shared) {
-  pair_sync(kKeysRead);
-  Copy::copy_split<kRope>(shared.kv, key_row<T>(rows.latent, batch, key),
-                          key_row<T>(rows.rope, batch, key));
-  Copy::write_mask(shared.live, key >= 0);
+  load_keys<T>(rows, batch, key, shared.live, shared.panels);
   if (lane_index() < Copy::kWarpRows) shared.keys[phase][Copy::row()] = key;
 }
 
-// A head past the last has zeros for q and d_out and an infinite lse, and so adds nothing.
-template <class T, bool kRope>
+template <class T>
 TERCET_DEVICE void write_statistics(const BackwardParams& p, float* deltas, const Item& item,
-                                    Storage<kRope>& shared) {
+                                    HeadStatistics& heads) {
   const int row = thread_index() / 4, head = item.first_head + row;
-  const bool real = head < p.heads;
-  const float lse = real ? p.lse.at<float>(item.query)[head] : kInfinity;
-  const float delta = head_delta<T, 4>(p, item.query, head, real ? kLatentWidth : 0);
-  if (lane_index() % 4 != 0) return;
-  shared.lse_log2[row] = lse * kLog2E;
-  shared.delta[row] = delta;
-  if (real) deltas[item.index * p.heads + head] = delta;
+  const float lse = HeadStatistics::lse_of(p, item.query, head);
+  const float delta = head_delta<T, 4>(p, item.query, head, head < p.heads ? kLatentWidth : 0);
+  if (lane_index() % 4 == 0) heads.set(row, lse, delta, p, deltas, item);
 }
 
-template <class T, bool kRope>
-TERCET_DEVICE void gather_heads(const BackwardParams& p, const Item& item, Storage<kRope>& shared) {
-  const auto of_head = [&](const Rows& rows) {
-    return head_row<const T>(rows, item.query, item.first_head + Copy::row(), p.heads);
-  };
-  Copy::copy_split<kRope>(shared.q, of_head(p.q.latent), of_head(p.q.rope));
-  Copy::copy<kLatentPanels>(shared.d_out, of_head(p.d_out));
-}
-
-template <class T, bool kRope>
-TERCET_DEVICE void write_p(Accumulator<64>& s, float scale, int phase, Storage<kRope>& shared) {
-  const auto q = across(shared.q[0]), k = across(shared.kv[0]);
-  begin();
-  multiply<T, Into::kReplace>(s, q, k);
-#pragma unroll
-  for (int i = 1; i < Storage<kRope>::kPanels; ++i) multiply<T>(s, q + i, k + i);
-  finish(s);
-  const float lse[2] = {shared.lse_log2[accumulator_row(0)], shared.lse_log2[accumulator_row(2)]};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) s[i] = ex2(s[i] * (scale * kLog2E) - lse[own_row(i)]);
-  fill_dead_columns(s, shared.live, 0);
-  shared.ds_empty.wait(phase - 1);
-  RegisterPanel::round<T>(s).store(shared.p);
-  fence_proxy_async();
-  pair_arrive(kPWritten);
+// Lists without RoPE channels are short, so the wait for an item's heads counts. Blocks that sweep
+// in step would all ask at once, for more than L2 holds.
+template <class T>
+TERCET_DEVICE void prefetch_next(const BackwardParams& p, const Sweep& sweep, int number) {
+  const uint32_t next = number + gridDim.x;
+  if (sweep.items_done || next >= static_cast<uint32_t>(Item::count(p.queries, p.heads))) return;
+  prefetch_heads<T>(p, Item(p.queries, p.heads, static_cast<int>(next)));
 }
 
 // The left warpgroup does this while it would wait for ds.
@@ -142,53 +106,25 @@ TERCET_DEVICE void add_to_means(const Accumulator<64>& p, const HeadMeans& means
 }
 
 template <class T, bool kRope>
-TERCET_DEVICE void write_ds(float scale, Storage<kRope>& shared) {
-  const auto d_out = across(shared.d_out[0]), v = across(shared.kv[0]);
-  Accumulator<64> d;
-  begin();
-  multiply<T, Into::kReplace>(d, d_out, v);
-#pragma unroll
-  for (int i = 1; i < kLatentPanels; ++i) multiply<T>(d, d_out + i, v + i);
-  finish(d);
-  const float delta[2] = {shared.delta[accumulator_row(0)], shared.delta[accumulator_row(2)]};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) d[i] = scale * (d[i] - delta[own_row(i)]);
-  pair_sync(kPWritten);
-#pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    Fragment f = ldmatrix(RegisterPanel::address(shared.p, step));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 p = unpack<T>(f.pairs[i]);
-      f.pairs[i] = pack<T>(p.x * d[8 * step + 2 * i], p.y * d[8 * step + 2 * i + 1]);
-    }
-    stmatrix(RegisterPanel::address(shared.ds, step), f);
-  }
-  fence_proxy_async();
-  shared.ds_full.arrive();
-}
-
-template <class T, bool kRope>
 TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratch& scratch,
-                                   const Sweep& sweep, Storage<kRope>& shared, int half) {
+                                   const Records& records, const Sweep& sweep,
+                                   Storage<kRope>& shared, int half) {
   int phase = 0;
-  const auto announce = [&] {
-    shared.kv_full.arrive_after_copies();
-    shared.kv_full.arrive();
-  };
+  TilePanels<kRope>& panels = shared.panels;
   for_each_item(p, scratch.used, [&](int number, UsedSlots used) {
+    if (!kRope && records.hold(used)) return;
     const Item item(p.queries, p.heads, number);
     const Tiles tiles(used, sweep.backwards(number));
     const int batch = item.query.batch;
     if (tiles.count > 0) {
       const int key = tiles.key(p, item.query, 0);
       if (half == 0) prefetch_q<T, kRope>(p, number);
-      write_statistics<T>(p, scratch.delta, item, shared);
+      write_statistics<T>(p, scratch.delta, item, shared.heads);
       sweep.wait_for_round(number, shared.keeps_step);
       gather_keys<T>(p.sets[tiles[0].set].rows, batch, key, phase, shared);
       shared.ds_empty.wait(phase - 1);  // the last item's q and d_out have been read too
-      gather_heads<T>(p, item, shared);
-      announce();
+      load_heads<T>(p, item, panels);
+      announce_loads(shared.kv_full);
     } else {
       sweep.count_item();
     }
@@ -198,33 +134,37 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratc
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int next_key = tiles.key(p, item.query, tile + 1);
       if (tile == max(tiles.count - Sweep::kLeadTiles, 0)) sweep.count_item();
+      if (!kRope && half == 1 && tile + 1 == tiles.count) prefetch_next<T>(p, sweep, number);
       shared.kv_full.wait(phase);
       fence_proxy_async();
       if (half == 0) {
         Accumulator<64> probabilities;
-        write_p<T>(probabilities, p.scale, phase, shared);
+        find_p<T>(probabilities, p.scale, shared.heads, shared.live, panels);
+        shared.ds_empty.wait(phase - 1);
+        write_p<T>(probabilities, panels.p);
         const auto [set, first_slot] = tiles[tile];
         if (const HeadMeans& means = scratch.means[set]; means.result) {
           add_to_means(probabilities, means, item, first_slot, shared);
         }
       } else {
-        write_ds<T>(p.scale, shared);
+        write_ds<T>(p.scale, shared.heads, panels);
+        shared.ds_full.arrive();
       }
 
       shared.ds_full.wait(phase);
       phase ^= 1;
       begin();
-      multiply<T>(dq, across(shared.ds), down(shared.kv[half * kLatentPanels / 2]));
+      multiply<T>(dq, across(panels.ds), down(panels.kv[half * kLatentPanels / 2]));
       if constexpr (kRope) {
-        multiply<T>(dq_rope, across(shared.ds),
-                    down(shared.kv[kLatentPanels], half * kHalfRopeWidth));
+        multiply<T>(dq_rope, across(panels.ds),
+                    down(panels.kv[kLatentPanels], half * kHalfRopeWidth));
         finish(dq, dq_rope);
       } else {
         finish(dq);
       }
       if (tile + 1 == tiles.count) break;
       gather_keys<T>(p.sets[tiles[tile + 1].set].rows, batch, next_key, phase, shared);
-      announce();
+      announce_loads(shared.kv_full);
     }
 
     store_heads<T>(dq, p.d_q.latent, item.query, item.first_head, p.heads, half * kHalfWidth);
@@ -241,12 +181,13 @@ template <class T, bool kRope, bool kFixedPoint>
 TERCET_DEVICE void scatter_tile(const KeySums& sums, int row, float factor,
                                 Storage<kRope>& shared) {
   using Update = KeyUpdate<kFixedPoint>;
-  constexpr int kPanels = Storage<kRope>::kPanels;
+  constexpr int kPanels = TilePanels<kRope>::kPanels;
+  const TilePanels<kRope>& panels = shared.panels;
   Accumulator<64> dk;
   const auto start_panel = [&](int panel, bool has_values) {
     begin();
-    multiply<T, Into::kReplace>(dk, down(shared.ds), down(shared.q[0]) + panel);
-    if (has_values) multiply<T>(dk, down(shared.p), down(shared.d_out[0]) + panel);
+    multiply<T, Into::kReplace>(dk, down(panels.ds), down(panels.q[0]) + panel);
+    if (has_values) multiply<T>(dk, down(panels.p), down(panels.d_out[0]) + panel);
     wgmma_commit();
   };
   start_panel(kPanels - 1, !kRope);
@@ -264,10 +205,12 @@ TERCET_DEVICE void scatter_tile(const KeySums& sums, int row, float factor,
 
 template <class T, bool kRope, bool kFixedPoint>
 TERCET_DEVICE void differentiate_keys(const BackwardParams& p, const BackwardScratch& scratch,
-                                      const Sweep& sweep, Storage<kRope>& shared) {
+                                      const Records& records, const Sweep& sweep,
+                                      Storage<kRope>& shared) {
   const float factor = KeyUpdate<kFixedPoint>::scale(scratch.sums[0]);
   int phase = 0;
   for_each_item(p, scratch.used, [&](int number, UsedSlots used) {
+    if (!kRope && records.hold(used)) return;
     const int batch = Item(p.queries, p.heads, number).query.batch;
     // A deterministic sweep never turns.
     const Tiles tiles(used, !kFixedPoint && sweep.backwards(number));
@@ -284,10 +227,11 @@ TERCET_DEVICE void differentiate_keys(const BackwardParams& p, const BackwardScr
 template <class T, bool kRope, bool kFixedPoint>
 __global__ void __launch_bounds__(kThreads, 1)
     backward(const __grid_constant__ BackwardParams p,
-             const __grid_constant__ BackwardScratch scratch, const __grid_constant__ Sweep sweep) {
+             const __grid_constant__ BackwardScratch scratch,
+             const __grid_constant__ Records records, const __grid_constant__ Sweep sweep) {
   auto& shared = shared_storage<Storage<kRope>>();
   if (thread_index() == 0) {
-    shared.kv_full.init(4 * kWarpgroupThreads);  // each loading thread's copies, and its stores
+    shared.kv_full.init(4 * kWarpgroupThreads);
     shared.ds_full.init(kWarpgroupThreads);
     shared.ds_empty.init(kWarpgroupThreads);
     shared.keeps_step = true;
@@ -297,18 +241,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int role = warpgroup_index();
   if (role < 2) {
     setmaxnreg<208, kLaunchRegisters>();
-    differentiate_q<T>(p, scratch, sweep, shared, role);
+    differentiate_q<T>(p, scratch, records, sweep, shared, role);
   } else {
     setmaxnreg<88, kLaunchRegisters>();
-    differentiate_keys<T, kRope, kFixedPoint>(p, scratch, sweep, shared);
+    differentiate_keys<T, kRope, kFixedPoint>(p, scratch, records, sweep, shared);
   }
 }
 
 template <class T, bool kRope>
 void start(const BackwardParams& p, const Launch& launch, const BackwardScratch& scratch,
-           const Sweep& sweep) {
+           const Records& records, const Sweep& sweep) {
+  if (records.hold({{p.sets[0].selection.keys, p.sets[1].selection.keys}})) return;
   enqueue(launch, launch.deterministic() ? backward<T, kRope, true> : backward<T, kRope, false>,
-          {persistent_blocks(p, launch), kThreads, sizeof(Storage<kRope>)}, p, scratch, sweep);
+          {persistent_blocks(p, launch), kThreads, sizeof(Storage<kRope>)}, p, scratch, records,
+          sweep);
 }
 
 }  // namespace
@@ -317,11 +263,14 @@ void start(const BackwardParams& p, const Launch& launch, const BackwardScratch&
 void tercet::sparse_attention::backward_sm90(const BackwardParams& p, Launch& launch) {
   const BackwardScratch scratch(p, launch);
   const auto sweep = sm90::Sweep::take(p, launch);
+  const auto records = sm90::Records::take(p, launch);
   if (launch.planning()) return;
   scratch.prepare(p, launch);
+  sm90::differentiate_ranges(p, scratch, records, launch);
   sweep.reset(launch);
   gpu::with_half_type(p.dtype, [&]<class T>() {
-    (p.widths.rope ? sm90::start<T, true> : sm90::start<T, false>)(p, launch, scratch, sweep);
+    (p.widths.rope ? sm90::start<T, true> : sm90::start<T, false>)(p, launch, scratch, records,
+                                                                   sweep);
   });
   scratch.finish(p, launch);
 }

@@ -18,8 +18,6 @@
 namespace tercet::sparse_attention::sm90 {
 namespace {
 
-using namespace gpu;
-
 constexpr int kThreads = 4 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 128;
 constexpr int kHalfPanels = kLatentPanels / 2;
