@@ -8,8 +8,7 @@ from support.backends import deterministic
 from support.checks import attend, for_reference, teacher_of
 from support.compare import assert_accurate, assert_close, assert_identical, assert_nowhere
 from support.inputs import attention_inputs, named
-from tercet import KeySet, reference
-from tercet.ops.sparse_attention import sparse_attention_backward
+from tercet import KeySet, reference, sparse_attention_backward
 
 
 def arguments_of(inputs):

@@ -394,7 +394,7 @@ def _pairs_and_width(shapes: tuple[Any, ...]) -> tuple[int, int]:
 
 
 @register_flop_formula(torch.ops.tercet.sparse_attention)
-def forward_flops(*shapes: Any, out_shape: tuple[Size, ...]) -> int:
+def _forward_flops(*shapes: Any, out_shape: tuple[Size, ...]) -> int:
     pairs, width = _pairs_and_width(shapes)
     return 2 * pairs * (width + out_shape[0][-1])
 
