@@ -182,7 +182,8 @@ def test_grad_kl_loss(where, dtype, layout, mode, rope):
     expected, _, gradients = true_loss(documents, flat, p)
     found = by_name(documents, given) | {"loss": loss}
     assert_accurate(found, gradients | {"loss": expected[None]}, dtype)
-    assert_accurate(gradients_of(documents, loss, x), times(gradients, UPSTREAM), dtype)
+    loss *= 3
+    assert_accurate(gradients_of(documents, loss, x), times(gradients, 3 * UPSTREAM), dtype)
 
 
 @layouts

@@ -79,7 +79,7 @@ def _forward(
     launch("indexer_loss", None, q.device, *inputs, unit_stride(target), False, *outputs)
     upstream = d_scores, torch.ones_like(losses)
     launch("indexer_loss_backward", None, q.device, *inputs, *upstream, d_q, d_k, d_weights)
-    return d_q, d_k, d_weights, last if softmax else losses.sum().reshape(1)
+    return d_q, d_k, d_weights, last if softmax else losses.flatten().sum(0, keepdim=True)
 
 
 @register("indexer_gradients_backward", fake=_allocate_like)
