@@ -22,10 +22,11 @@ from tercet.cli.train.settings import SIZES
 from tercet.cli.train.text import python_text
 from tercet.cli.train.trainer import Trainer
 
-TINY = ("text.txt", "--device", "cpu", "--context", 64, "--topk", 8)
+TINY = ("text.txt", "--device", "cpu", "--context", 64, "--topk", 8, "--warm-up-steps", 4)
 OPERATORS = {"index_topk", "sparse_attention", "attention_target", "indexer_loss"}
 OPERATORS |= {"causal_conv", "kda", "gated_rms_norm"}
 OPERATORS |= {"mhc_pre", "mhc_post_pre", "mhc_post", "mhc_head"}
+DENSE_OPERATORS = OPERATORS - {"index_topk", "attention_target", "indexer_loss"} | {"dense_loss"}
 
 
 @pytest.fixture(scope="module")
@@ -76,15 +77,22 @@ def during_step(monkeypatch, step, action):
 
 
 def test_loss_and_kl_fall_on_the_default_text(train):
-    out = train("--device", "cpu", "--context", 192, "--topk", 16, "--steps", 60, "--log", "log")
-    first, last = events("log", "eval")
+    sizes = "--context", 192, "--topk", 16, "--warm-up-steps", 40, "--steps", 60
+    out = train("--device", "cpu", *sizes, "--log", "log")
+    first, warm, last = events("log", "eval")
+    assert (warm["step"], last["step"]) == (40, 60)
+    assert warm["caught_mass"] > 0.8
+    assert curve("log", "stage") == ["warm-up"] * 40 + ["sparse"] * 20
+    assert re.findall(r"stage +(.*):", out) == ["warm-up, steps 1 to 40", "sparse, steps 41 to 60"]
     assert last["loss"] < 0.6 * first["loss"]
     assert last["kl"] < 0.6 * first["kl"]
     assert first["caught_mass"] < 0.5 < 0.8 < last["caught_mass"] <= 1
     shown = {n for line in re.findall("backend +cpu: (.*)", out) for n in re.findall(r"\w+", line)}
-    assert shown == OPERATORS
-    (taken,) = events("log", "backends")
-    assert {name.removesuffix("_backward") for name in taken["operators"]["cpu"]} == OPERATORS
+    assert shown == OPERATORS | DENSE_OPERATORS
+    for taken, operators in zip(
+        events("log", "backends"), (DENSE_OPERATORS, OPERATORS), strict=True
+    ):
+        assert {name.removesuffix("_backward") for name in taken["operators"]["cpu"]} == operators
     assert f"{last['loss']:.4f}" in out
     assert f"{last['tokens_per_second']:,.0f}" in out
     assert "\x1b" not in out
@@ -100,14 +108,15 @@ def test_a_short_run_follows_the_reference(train):
     assert not Path("checkpoints").exists()
 
 
-def test_the_gpu_model_trains_every_weight_on_one_backend(backend):
+@pytest.mark.parametrize("dense", [True, False])
+def test_the_gpu_model_trains_every_weight_on_one_backend(backend, dense):
     """Under the emulator too: a forced ``sm90`` refuses any width or type that it does not take."""
     settings = replace(SIZES["large"], context=12, topk=8, layers=2, mlp_dim=64, kda_heads=1)
     settings = replace(settings, heads=2, index_heads=2)
     model = ByteModel(settings, backend.name).to(backend.device)
     windows = torch.arange(13, device=backend.device)[None]
     with torch.autocast(backend.device.type, torch.bfloat16):
-        loss, kl, _ = model(windows, KeyRanges.causal(12).to(backend.device))
+        loss, kl, _ = model(windows, KeyRanges.causal(12).to(backend.device), dense=dense)
     (loss + kl).backward()
     assert [name for name, p in model.named_parameters() if not 0 < p.grad.norm() < math.inf] == []
 
@@ -115,11 +124,11 @@ def test_the_gpu_model_trains_every_weight_on_one_backend(backend):
 @pytest.mark.gpu
 def test_a_short_gpu_run_follows_the_reference(train):
     for backend in ("auto", "reference"):
-        sizes = "--context", 1024, "--topk", 128, "--steps", 12
+        sizes = "--context", 1024, "--topk", 128, "--warm-up-steps", 4, "--steps", 12
         train("text.txt", *sizes, "--backend", backend, "--no-checkpoint", "--log", backend)
-    (taken,) = events("auto", "backends")
     hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert list(taken["operators"]) == ["sm90" if hopper else "cuda"]
+    taken = [list(stage["operators"]) for stage in events("auto", "backends")]
+    assert taken == [["sm90" if hopper else "cuda"]] * 2
     # bf16 rounding differs, and with it a few picks, to which the KL is the more sensitive.
     assert curve("auto", "loss") == pytest.approx(curve("reference", "loss"), rel=5e-3)
     assert curve("auto", "kl") == pytest.approx(curve("reference", "kl"), rel=5e-2)
@@ -129,11 +138,17 @@ def test_a_resumed_run_equals_an_uninterrupted_one(train, device, text):
     Path("short.txt").write_text(text[:500].decode(errors="ignore"))  # a few steps an epoch
     common = "short.txt", *TINY[3:], "--device", device, "--size", "small", "--deterministic"
     train(*common, "--steps", 8, "--checkpoint", "whole.pt", "--log", "whole")
-    for steps in (4, 8):
+    for steps in (2, 4, 6, 8):  # within the warm-up, at its end, and after it
         out = train(*common, "--steps", steps, "--checkpoint", "parts.pt", "--log", "parts")
-    assert "resumed at step 4" in out
+    assert "resumed at step 6" in out
     assert events("parts", "step") == events("whole", "step")
     assert_same_checkpoint("parts.pt", "whole.pt")
+
+
+def test_without_a_warm_up_every_step_is_sparse(train):
+    out = train(*TINY, "--warm-up-steps", 0, "--steps", 2, "--log", "log")
+    assert curve("log", "stage") == ["sparse"] * 2
+    assert "warm-up" not in out
 
 
 def test_ctrl_c_finishes_the_step_and_saves(train, monkeypatch):

@@ -15,9 +15,9 @@ from tercet.ops.key_ranges import KeyRanges
 
 
 class IndexerOutput(NamedTuple):
-    """The picks, and the arguments of :func:`tercet.index_topk` that score them."""
+    """The picks, unless dense, and the arguments of :func:`tercet.index_topk` that score them."""
 
-    indices: Tensor
+    indices: Tensor | None
     q: Tensor
     k: Tensor
     weights: Tensor
@@ -75,6 +75,7 @@ class LightningIndexer(Layer):
         query: Tensor | None = None,
         positions: Tensor | None = None,
         indices: Tensor | None = None,
+        dense: bool = False,
     ) -> IndexerOutput:
         """Picks keys for ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
 
@@ -82,8 +83,10 @@ class LightningIndexer(Layer):
             query: What the queries are projected from, by default ``x``.
             positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to return instead of choosing, so that :meth:`loss` is taken over them.
+            dense: Whether to pick nothing, so that :meth:`loss` is taken over every visible key.
         """
         self._check_input(x, self.dim, ranges, positions)
+        self._require(not dense or indices is None, "indices", "None if dense", "a tensor")
         query = x if query is None else query
         if query.shape != (shape := (*x.shape[:-1], self.query_dim)):
             self._require(False, "query", str(list(shape)), list(query.shape))
@@ -93,7 +96,7 @@ class LightningIndexer(Layer):
         q = self._rope(self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim)), turn)
         k = self._rope(normalize(self.k_norm, self.k_proj(x)).unsqueeze(-2), turn).squeeze(-2)
         weights = widened(self.weights_proj(x)) * (self.num_heads * self.head_dim) ** -0.5
-        if indices is None:
+        if indices is None and not dense:
             indices = self._call(index_topk, q, k, weights, self.topk, ranges)
         return IndexerOutput(indices, q, k, weights)
 

@@ -14,11 +14,11 @@ from tercet.ops.sparse_attention import sparse_attention
 
 
 class SparseMLAOutput(NamedTuple):
-    """The block's output, its indexer's loss if one was computed, and the picks attended to."""
+    """The block's output, its indexer's loss if one was computed, and the picks, unless dense."""
 
     output: Tensor
     kl: Tensor | None
-    indices: Tensor
+    indices: Tensor | None
 
 
 class SparseMLA(Layer):
@@ -121,6 +121,7 @@ class SparseMLA(Layer):
         *,
         positions: Tensor | None = None,
         indices: Tensor | None = None,
+        dense: bool = False,
         need_kl: bool = True,
         kl_divisor: float | Tensor | None = None,
     ) -> SparseMLAOutput:
@@ -130,16 +131,20 @@ class SparseMLA(Layer):
             ranges: The mask. A token with an empty range is padding.
             positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to attend to instead of the indexer's, such as another layer's.
+            dense: Whether attention and the KL take every visible key, to warm the indexer up.
             need_kl: Whether to compute the indexer's loss. Add it to the model's to train it.
             kl_divisor: What the KL's sum is divided by; by default the tokens that are not padding.
         """
         self._check_input(x, self.dim, ranges, positions)
+        self._require(not dense or indices is None, "indices", "None if dense", "a tensor")
         positions = document_positions(ranges) if positions is None else positions
         query, q, kv, options = self._project(x, ranges, positions)
-        if self.indexer is not None and (need_kl or indices is None):
-            picks = self.indexer(x, ranges, query=query, positions=positions, indices=indices)
+        if self.indexer is not None and (need_kl or (indices is None and not dense)):
+            picks = self.indexer(
+                x, ranges, query=query, positions=positions, indices=indices, dense=dense
+            )
             indices = picks.indices
-        if indices is None:
+        if indices is None and not dense:
             raise ValueError("SparseMLA: a layer built with topk=None needs indices, got None")
         out, lse = self._call(sparse_attention, q, kv, indices, ranges, **options)
         kl = None

@@ -21,6 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--size", choices=list(SIZES), help="the model (default: small on a CPU, large on a GPU)")
     steps = ", ".join(f"{size}: {count}" for size, count in STEPS.items())
     add("--steps", type=_integer(1), metavar="N", help=f"the step to stop at ({steps})")
+    add(
+        "--warm-up-steps",
+        type=_integer(0),
+        metavar="N",
+        help=f"the first steps, in which attention is dense ({_defaults('warm_up_steps')})",
+    )
     add("--context", type=_integer(2), metavar="N", help=f"bytes a window ({_defaults('context')})")
     add("--batch", type=_integer(1), metavar="N", help=f"windows a step ({_defaults('batch')})")
     add("--topk", type=_integer(1), metavar="N", help=f"keys a byte picks ({_defaults('topk')})")

@@ -18,7 +18,7 @@ from tercet.cli.train.settings import SIZES, STEPS, Settings
 from tercet.cli.train.text import python_text, read_text
 from tercet.cli.train.trainer import Trainer
 
-_OVERRIDES = ("context", "batch", "topk", "learning_rate", "seed")
+_OVERRIDES = ("context", "batch", "topk", "learning_rate", "warm_up_steps", "seed")
 
 
 def run(args: Namespace) -> None:

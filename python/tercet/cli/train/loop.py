@@ -24,26 +24,34 @@ _SECONDS_PER_SAVE = 60
 def train(trainer: Trainer, steps: int, path: Path | None, report: Report) -> None:
     """Trains until ``steps`` steps are done or a signal asks to stop, and saves to ``path``."""
     start, first = trainer.step, trainer.evaluate()
+    last, saved_at = first, time.monotonic()
     with _stop_requests() as signals, report.progress(start, steps):
-        # The first step loads kernels and fills allocators, so it stays out of the mean speed.
-        with record_backends() as plans:
-            _advance(trainer, start + 1, signals, report)
-        report.backends(plans)
-        report.evaluation(start, first, None)
-        last, seconds, saved_at = first, 0.0, time.monotonic()
-        while not signals:
-            if trainer.step < steps:
-                until = min((trainer.step // _STEPS_PER_SYNC + 1) * _STEPS_PER_SYNC, steps)
-                seconds += _advance(trainer, until, signals, report)
-            if trainer.step == steps or trainer.step % _STEPS_PER_EVALUATION == 0:
-                last = trainer.evaluate()
-                speed = _tokens(trainer, trainer.step - start - 1) / seconds if seconds else None
-                report.evaluation(trainer.step, last, speed)
-            if trainer.step == steps:
-                break
-            if path and time.monotonic() - saved_at > _SECONDS_PER_SAVE:
-                checkpoint.save(path, trainer)
-                saved_at = time.monotonic()
+        while trainer.step < steps and not signals:
+            stage_start = trainer.step
+            stage_end = min(trainer.settings.warm_up_steps, steps) if trainer.dense else steps
+            report.stage(trainer.dense, stage_start + 1, stage_end)
+            # A stage's first step loads kernels and fills allocators, so it stays out of the speed.
+            with record_backends() as plans:
+                _advance(trainer, stage_start + 1, signals, report)
+            report.backends(plans)
+            if stage_start == start:
+                report.evaluation(start, first, None)
+            seconds = 0.0
+            while not signals:
+                if trainer.step < stage_end:
+                    until = min((trainer.step // _STEPS_PER_SYNC + 1) * _STEPS_PER_SYNC, stage_end)
+                    seconds += _advance(trainer, until, signals, report)
+                if trainer.step == stage_end or trainer.step % _STEPS_PER_EVALUATION == 0:
+                    last, tokens = (
+                        trainer.evaluate(),
+                        _tokens(trainer, trainer.step - stage_start - 1),
+                    )
+                    report.evaluation(trainer.step, last, tokens / seconds if seconds else None)
+                if trainer.step == stage_end:
+                    break
+                if path and time.monotonic() - saved_at > _SECONDS_PER_SAVE:
+                    checkpoint.save(path, trainer)
+                    saved_at = time.monotonic()
         if path:
             checkpoint.save(path, trainer)
     report.say("")
@@ -69,7 +77,7 @@ def _advance(trainer: Trainer, until: int, signals: list[int], report: Report) -
     rows = torch.stack(pending).tolist()
     seconds = time.perf_counter() - began
     metrics = {start + i: dict(zip(STEP_METRICS, r, strict=True)) for i, r in enumerate(rows, 1)}
-    report.log(*({"event": "step", "step": step, **values} for step, values in metrics.items()))
+    report.steps(metrics)
     for step, values in metrics.items():
         for name, value in values.items():
             if not math.isfinite(value):

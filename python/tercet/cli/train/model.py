@@ -64,10 +64,10 @@ class SparseBranch(nn.Module):
         _prefer_recent_keys(self.attention)
 
     def forward(
-        self, x: Tensor, ranges: KeyRanges, positions: Tensor, need_mass: bool
+        self, x: Tensor, ranges: KeyRanges, positions: Tensor, dense: bool, need_mass: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         x = normalize(self.norm, x)
-        attended, kl, indices = self.attention(x, ranges, positions=positions)
+        attended, kl, indices = self.attention(x, ranges, positions=positions, dense=dense)
         mass = None
         if need_mass:
             mass = self.attention.caught_mass(x, ranges, indices, positions=positions).mean()
@@ -111,14 +111,17 @@ class ByteModel(nn.Module):
         self.norm = nn.RMSNorm(dim, _NORM_EPS)
         self.head = nn.Linear(dim, _BYTE_VALUES, bias=False)
 
-    def forward(self, windows: Tensor, ranges: KeyRanges, need_mass: bool = False) -> Losses:
+    def forward(
+        self, windows: Tensor, ranges: KeyRanges, *, dense: bool = False, need_mass: bool = False
+    ) -> Losses:
         """Scores ``windows``, int64 ``[B, T + 1]``. The KL and the mass are means over layers."""
         streams = Streams.expand(autocast(self.embedding(windows[:, :-1])), self.num_streams)
         positions = document_positions(ranges)
         kls, masses = [], []
         for connect, branch in zip(self.connections, self.branches, strict=True):
             if isinstance(branch, SparseBranch):
-                streams, (_, kl, mass) = connect(streams, branch, ranges, positions, need_mass)
+                arguments = ranges, positions, dense, need_mass
+                streams, (_, kl, mass) = connect(streams, branch, *arguments)
                 kls.append(kl)
                 masses.append(mass)
             else:

@@ -23,6 +23,7 @@ class Report:
 
     def __init__(self, log: Path | None) -> None:
         self._console, self._log, self._has_header = Console(soft_wrap=True), log, False
+        self._stage = ""
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
@@ -54,6 +55,17 @@ class Report:
         except OSError as error:
             raise UserError(f"cannot write the log {self._log}: {error.strerror}") from None
 
+    def stage(self, dense: bool, first: int, last: int) -> None:
+        """Opens a stage, which has its own backends and its own table."""
+        self._stage, self._has_header = "warm-up" if dense else "sparse", False
+        keys = "every visible key" if dense else "the indexer's picks"
+        self.say("")
+        self.fact("stage", f"{self._stage}, steps {first} to {last}: attention takes {keys}")
+
+    def steps(self, metrics: dict[int, dict[str, float]]) -> None:
+        about = {"event": "step", "stage": self._stage}
+        self.log(*({**about, "step": step, **values} for step, values in metrics.items()))
+
     def backends(self, plans: Sequence[Plan]) -> None:
         """Names the backend that each operator took. The reference launches none."""
         taken: dict[str, list[str]] = {}
@@ -65,7 +77,7 @@ class Report:
             names = ", ".join(operator for operator in operators if operator not in implied)
             for line in textwrap.wrap(names, _NAMES_WIDTH):
                 self.fact("backend", f"{backend}: {line}")
-        self.log({"event": "backends", "operators": taken})
+        self.log({"event": "backends", "stage": self._stage, "operators": taken})
 
     def evaluation(self, step: int, metrics: dict[str, float], speed: float | None) -> None:
         if not self._has_header:
@@ -89,7 +101,7 @@ class Report:
                 self._bar.stop()
 
     def advance(self, step: int, loss: float, kl: float, speed: float) -> None:
-        status = f"loss {loss:.3f}  KL {kl:.3f}  {speed:,.0f} tokens/s"
+        status = f"{self._stage}  loss {loss:.3f}  KL {kl:.3f}  {speed:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=status)
 
 

@@ -25,6 +25,7 @@ class Settings:
     rope_dim: int
     index_heads: int
     index_head_dim: int
+    warm_up_steps: int = 100  # with dense attention, before the indexer picks
     seed: int = 0
 
 

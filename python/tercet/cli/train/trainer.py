@@ -10,7 +10,7 @@ from tercet.cli.train.model import ByteModel, Losses
 from tercet.cli.train.settings import Settings
 from tercet.ops.key_ranges import KeyRanges
 
-_WARMUP_STEPS = 30
+_FULL_RATE_FROM_STEP = 30
 _DECAY_FROM_STEP = 200
 _MAX_GRADIENT_NORM = 1.0
 
@@ -35,13 +35,18 @@ class Trainer:
         ]
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
 
+    @property
+    def dense(self) -> bool:
+        """Whether the next step belongs to the indexer's warm-up."""
+        return self.step < self.settings.warm_up_steps
+
     def train_step(self) -> Tensor:
         """Takes one step without waiting for the device, and returns its ``STEP_METRICS``."""
-        loss, kl, _ = self.losses(self.windows.training_batch(self.step))
+        loss, kl, _ = self.losses(self.windows.training_batch(self.step), dense=self.dense)
         (loss + kl).backward()
         self.step += 1
         # The schedule ignores the total, so a short run is the start of a long one.
-        factor = min(self.step / _WARMUP_STEPS, 1, (_DECAY_FROM_STEP / self.step) ** 0.5)
+        factor = min(self.step / _FULL_RATE_FROM_STEP, 1, (_DECAY_FROM_STEP / self.step) ** 0.5)
         norms = []
         rate = self.settings.learning_rate * factor
         rates = rate, rate * self.settings.indexer_rate_factor
@@ -55,7 +60,7 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
-        """The held-out loss and KL, and from the first held-out batch the caught mass."""
+        """The sparse model's held-out loss and KL, and from the first batch the caught mass."""
         batches = self.windows.held_out_batches()
         results = [self.losses(batch, need_mass=i == 0) for i, batch in enumerate(batches)]
         sums = [torch.stack([r.loss, r.kl]) * len(b) for r, b in zip(results, batches, strict=True)]
@@ -63,9 +68,9 @@ class Trainer:
         assert results[0].caught_mass is not None
         return {"loss": loss, "kl": kl, "caught_mass": results[0].caught_mass.item()}
 
-    def losses(self, batch: Tensor, need_mass: bool = False) -> Losses:
+    def losses(self, batch: Tensor, *, dense: bool = False, need_mass: bool = False) -> Losses:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
-            losses: Losses = self.model(batch, self._ranges, need_mass)
+            losses: Losses = self.model(batch, self._ranges, dense=dense, need_mass=need_mass)
         return losses
 
     def state_dict(self) -> dict[str, Any]:
