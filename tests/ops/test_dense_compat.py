@@ -122,7 +122,8 @@ def test_matches_the_definition(device, layout, case):
     assert [x.dtype for x in (*gradients, loss)] == [x.dtype for x in leaves] + [torch.float32]
     assert not any(x.requires_grad for x in (*index, *gradients))
 
-    loss *= 0.25
+    for result in (*gradients, loss):
+        result *= 0.25
     loss.backward()
     through_autograd = {name: 4 * x.grad for name, x in zip(expected, leaves, strict=False)}
     assert_accurate(through_autograd | {"loss": 4 * loss}, expected, case["dtype"])

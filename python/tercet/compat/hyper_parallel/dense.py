@@ -97,11 +97,11 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     loss, d_q, d_k, d_weights = dense_loss.sum_with_gradients(
         *dense_loss.arguments(query_index, k, weights, teacher, ranges, index_lse=top + total.log())
     )
-    return (
-        d_q.to(query_index.dtype),
-        d_k.to(key_index.dtype).unsqueeze(-2),
-        d_weights.to(weights.dtype),
-        loss.reshape(1).clone(),  # not a view, so that the caller may scale it in place
+    return (  # copies, so that the caller may scale any of them in place
+        d_q.to(query_index.dtype, copy=True),
+        d_k.unsqueeze(-2).to(key_index.dtype, copy=True),
+        d_weights.to(weights.dtype, copy=True),
+        loss.reshape(1).clone(),
     )
 
 
