@@ -9,6 +9,8 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from support import ascend_attention as defined
 from support.checks import for_reference, gradients, leaves_of
@@ -241,6 +243,36 @@ def test_the_output_comes_alone_by_default():
     inputs, _ = mla_inputs(SMALL, "BSND")
     out, _ = hp.npu_sparse_flash_mla(**inputs, return_softmax_lse=True)
     assert torch.equal(hp.npu_sparse_flash_mla(**inputs), out)
+
+
+class LargeResults(TorchDispatchMode):
+    """Lists the operators that make a new tensor of at least ``elements``."""
+
+    def __init__(self, elements):
+        super().__init__()
+        self.elements, self.operators = elements, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
+        if not func.is_view and any(x.numel() >= self.elements for x in tensors):
+            self.operators.append(func.name().removeprefix("tercet::"))
+        return results
+
+
+@pytest.mark.parametrize("entry", ["dsa", "rescale", "BSND", "TND"])
+def test_no_activation_is_copied(entry):
+    model, native = (torch.float32, 512, 64), "sink_attention"
+    if entry == "dsa":
+        function, (inputs, d_out) = hp.dsa_sparse_attention, dsa_inputs(model)
+    elif entry == "rescale":
+        function, (inputs, d_out) = rescale, dsa_inputs(model, sinks=(3, 1))
+    else:
+        function, native = hp.npu_sparse_flash_mla, "sparse_attention"
+        inputs, d_out = mla_inputs(model, entry, **LAYERS["everything"], return_softmax_lse=True)
+    with LargeResults(512) as large:
+        differentiated(function, inputs, ["out"], d_out)
+    assert large.operators == [native, f"{native}_backward"]
 
 
 def test_signatures():
