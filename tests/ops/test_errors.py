@@ -126,7 +126,7 @@ def test_a_refused_call_writes_nothing(device, monkeypatch, last_list, lse_type)
     q, kv = (torch.ones(shape, device=device) for shape in [(3, 2, 8), (5, 8)])
     out, lse = torch.zeros_like(q), torch.zeros(3, 2, dtype=lse_type, device=device)
     keys = kv, None, int32([[0], [1], last_list], device), None, None
-    fields = q, None, *keys, *[None] * 6, 1.0, out, lse, None
+    fields = q, None, *keys, *[None] * 6, 1.0, out, lse, None, None
     with pytest.raises(ValueError, match=r"sparse_attention: (indices|lse) must be"):
         _backends.launch("sparse_attention", device.type, q.device, *fields)
     assert_zero(out=out, lse=lse)

@@ -41,8 +41,7 @@ def dsa(
     if indices is None:
         if topk is None:
             raise ValueError("dsa: topk or indices must be given, got neither")
-        indices = index_topk(*indexer, topk, ranges)
-    assert isinstance(indices, Tensor)
+        indices, _ = index_topk(*indexer, topk, ranges, return_scores=True)
     shared: dict[str, Any] = {"q_rope": q_rope, "k_rope": k_rope, "scale": scale}
     out, lse = sparse_attention(
         q, kv, indices, ranges, value_dim=value_dim, extra_keys=extra_keys, sinks=sinks, **shared
