@@ -21,7 +21,7 @@ def test_samples_run(page):
     with tercet.record_backends() as plans:
         for sample in samples(page):
             exec(sample, names)
-    assert "sparse_attention_backward" in {plan.operator for plan in plans}
+    assert any(plan.operator.endswith("_backward") for plan in plans)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

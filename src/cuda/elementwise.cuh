@@ -16,11 +16,26 @@ struct Floats {
 
   TERCET_DEVICE float& operator[](int i) { return values[i]; }
   TERCET_DEVICE float operator[](int i) const { return values[i]; }
+
+  // Replaces each element by function(element, index).
+  template <class Function>
+  TERCET_DEVICE void transform(Function function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = function(values[i], i);
+  }
+
+  [[nodiscard]] TERCET_DEVICE float dot(const Floats& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum += values[i] * other[i];
+    return sum;
+  }
 };
 
-// The same as they lie in memory: one element, or 16 aligned bytes.
+// The same as they lie in memory: one element, or 8 or 16 aligned bytes.
 template <class T, int kCount>
-using Packed = std::conditional_t<kCount == 1, T, uint4>;
+using Packed =
+    std::conditional_t<kCount == 1, T, std::conditional_t<kCount * sizeof(T) == 8, uint2, uint4>>;
 
 template <int kCount, class T>
 TERCET_DEVICE Packed<T, kCount> load_packed(const T* from) {
@@ -34,6 +49,9 @@ TERCET_DEVICE Floats<kCount> widen(Packed<T, kCount> bits) {
   } else if constexpr (std::is_same_v<T, float>) {
     return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
              __uint_as_float(bits.w)}};
+  } else if constexpr (kCount == 4) {
+    const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
+    return {{a.x, a.y, b.x, b.y}};
   } else {
     const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
     const float2 c = unpack<T>(bits.z), d = unpack<T>(bits.w);
@@ -41,9 +59,27 @@ TERCET_DEVICE Floats<kCount> widen(Packed<T, kCount> bits) {
   }
 }
 
+// Scales eight elements, and rounds them to 16 bits.
+template <class T>
+TERCET_DEVICE uint4 narrow(const Floats<8>& x, float factor = 1) {
+  const auto pair = [&](int i) { return pack<T>(x[i] * factor, x[i + 1] * factor); };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// fp32 elements may take several accesses.
 template <int kCount, class T>
 TERCET_DEVICE Floats<kCount> load_floats(const T* from) {
-  return widen<T, kCount>(load_packed<kCount>(from));
+  if constexpr (kCount <= kWide<T>) {
+    return widen<T, kCount>(load_packed<kCount>(from));
+  } else {
+    Floats<kCount> x;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kWide<T>) {
+      const Floats<kWide<T>> part = load_floats<kWide<T>>(from + i);
+      memcpy(x.values + i, part.values, sizeof part);
+    }
+    return x;
+  }
 }
 
 template <class T, int kCount>
@@ -56,8 +92,7 @@ TERCET_DEVICE void store_floats(T* to, const Floats<kCount>& x) {
       *reinterpret_cast<float4*>(to + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
     }
   } else {
-    *reinterpret_cast<uint4*>(to) = {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]),
-                                     pack<T>(x[6], x[7])};
+    *reinterpret_cast<uint4*>(to) = narrow<T>(x);
   }
 }
 

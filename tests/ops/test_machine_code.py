@@ -1,5 +1,6 @@
 """The Hopper kernels run on the tensor cores. Needs a build with CUDA, but no GPU."""
 
+import functools
 import os
 import re
 import shutil
@@ -12,7 +13,22 @@ import pytest
 import tercet
 from tercet import _library
 
+# By operator and name. mHC's products are 24 rows tall, too few for wgmma.
+KERNELS = {
+    ("index_topk", "scores"): "HGMMA",
+    ("sparse_attention", "forward"): "HGMMA",
+    ("sparse_attention", "backward"): "HGMMA",
+    ("attention_target", "target"): "HGMMA",
+    ("indexer_loss", "forward"): "HGMMA",
+    ("indexer_loss", "backward"): "HGMMA",
+    ("kda", "sweep_segment"): "HGMMA",
+    ("kda", "chunk_gradients"): "HGMMA",
+    ("mhc", "project"): "HMMA",
+    ("mhc", "project_backward"): "HMMA",
+}
 
+
+@functools.cache
 def disassemble(library):
     """Each kernel's mangled name and sm_90a code, with tools from PyPI or the CUDA toolkit."""
     wheels = [str(folder) for root in sys.path for folder in Path(root).glob("nvidia/*/bin")]
@@ -25,10 +41,11 @@ def disassemble(library):
     return list(zip(parts[::2], parts[1::2], strict=True))
 
 
-def test_every_hopper_kernel_has_hgmma():
+@pytest.mark.parametrize(("operator", "kernel"), KERNELS)
+def test_every_instantiation_uses_the_tensor_cores(operator, kernel):
     if "sm90" not in tercet.built_backends():
         pytest.skip("needs a build with CUDA")
-    kernels = [(name, code) for name, code in disassemble(_library.path) if "sm90" in name]
-    assert [name for name, code in kernels if "HGMMA" not in code] == []
-    operators = ("index_topk", "sparse_attention", "attention_target", "indexer_loss")
-    assert [op for op in operators if not any(op in name for name, _ in kernels)] == []
+    mangled = re.compile(f"{len(operator)}{operator}4sm90.*{len(kernel)}{kernel}I")
+    codes = [code for name, code in disassemble(_library.path) if mangled.search(name)]
+    assert codes
+    assert all(KERNELS[operator, kernel] in code for code in codes)

@@ -1,75 +1,13 @@
 // KDA's fused activations, on the few neighbouring channels of a token that a lane holds.
 #pragma once
 
-#include "cuda/warp.cuh"
+#include "cuda/elementwise.cuh"
 #include "kda/common.h"
 
 namespace tercet::kda::sm90 {
 
-template <int kCount>
-struct Channels {
-  // The same channels in 16 bits.
-  using Packed = std::conditional_t<kCount == 8, uint4, uint2>;
-
-  float x[kCount];
-
-  template <class T>
-  static TERCET_DEVICE Channels unpack(Packed packed) {
-    uint32_t words[kCount / 2];
-    memcpy(words, &packed, sizeof packed);
-    Channels channels{};
-    channels.transform([&](float /*old*/, int i) {
-      const float2 pair = gpu::unpack<T>(words[i / 2]);
-      return i % 2 == 0 ? pair.x : pair.y;
-    });
-    return channels;
-  }
-
-  template <class T>
-  [[nodiscard]] TERCET_DEVICE Packed pack(float factor = 1) const {
-    uint32_t words[kCount / 2];
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2)
-      words[i / 2] = gpu::pack<T>(x[i] * factor, x[i + 1] * factor);
-    Packed packed;
-    memcpy(&packed, words, sizeof packed);
-    return packed;
-  }
-
-  // From or to 16-byte aligned memory.
-  static TERCET_DEVICE Channels load(const float* from) {
-    Channels channels;
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(from + i);
-      memcpy(channels.x + i, &four, sizeof four);
-    }
-    return channels;
-  }
-
-  TERCET_DEVICE void store(float* to) const {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      *reinterpret_cast<float4*>(to + i) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
-    }
-  }
-
-  [[nodiscard]] TERCET_DEVICE float dot(const Channels& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum += x[i] * other.x[i];
-    return sum;
-  }
-
-  template <class Function>
-  TERCET_DEVICE void transform(Function function) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = function(x[i], i);
-  }
-};
-
-using Quartet = Channels<4>;
-using Octet = Channels<8>;
+using Quartet = gpu::Floats<4>;
+using Octet = gpu::Floats<8>;
 
 TERCET_DEVICE float inverse_norm(const Inputs& p, float squares) {
   return gpu::rsqrt(p.normalize ? squares + kNormEpsilon : 1);
@@ -83,8 +21,9 @@ class HeadGate {
 
   // The bias's share of x, from a channel on.
   template <int kCount>
-  [[nodiscard]] TERCET_DEVICE Channels<kCount> shifts(const Inputs& p, int head, int first) const {
-    Channels<kCount> shifts{};
+  [[nodiscard]] TERCET_DEVICE gpu::Floats<kCount> shifts(const Inputs& p, int head,
+                                                         int first) const {
+    gpu::Floats<kCount> shifts{};
     if (!p.dt_bias) return shifts;
     const float* bias = p.dt_bias + head * p.key_width + first;
     shifts.transform([&](float /*old*/, int i) { return slope() * bias[i]; });
@@ -93,15 +32,14 @@ class HeadGate {
 
   // Turns g into exp(log decay), and into 1 in the tokens from `live` on.
   template <int kTokens, int kCount>
-  TERCET_DEVICE void decays(Channels<kCount> (&g)[kTokens], const Channels<kCount>& shifts,
+  TERCET_DEVICE void decays(gpu::Floats<kCount> (&g)[kTokens], const gpu::Floats<kCount>& shifts,
                             int live) const {
     const auto apply = [&](float factor, auto f) {
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
         const float own_factor = token < live ? factor : 0;
-        g[token].transform([&](float raw, int i) {
-          return gpu::ex2(own_factor * f(raw * slope() + shifts.x[i]));
-        });
+        g[token].transform(
+            [&](float raw, int i) { return gpu::ex2(own_factor * f(raw * slope() + shifts[i])); });
       }
     };
     if (kind_ == Gate::kBounded) {
@@ -115,13 +53,14 @@ class HeadGate {
 
   // Turns the log decay's gradient into the raw gate's, and returns its share of a_log's.
   template <int kTokens, int kCount>
-  TERCET_DEVICE float backward(const Channels<kCount> (&g)[kTokens], const Channels<kCount>& shifts,
-                               Channels<kCount> (&gradient)[kTokens]) const {
+  TERCET_DEVICE float backward(const gpu::Floats<kCount> (&g)[kTokens],
+                               const gpu::Floats<kCount>& shifts,
+                               gpu::Floats<kCount> (&gradient)[kTokens]) const {
     const auto apply = [&](auto f) {
 #pragma unroll
       for (int token = 0; token < kTokens; ++token) {
         gradient[token].transform(
-            [&](float dg, int i) { return f(g[token].x[i] * slope() + shifts.x[i], dg); });
+            [&](float dg, int i) { return f(g[token][i] * slope() + shifts[i], dg); });
       }
     };
     float sum = 0;

@@ -153,15 +153,15 @@ class BlockFactors {
 
   // Replaces 16 channels of q and k by Qe, Ke and Kf, and adds their share of P and N.
   TERCET_DEVICE void scale_channels(int step) {
-    const Quartet decays[2] = {Quartet::load(stage_.decays[token(0)] + channel(step)),
-                               Quartet::load(stage_.decays[token(1)] + channel(step))};
+    const Quartet decays[2] = {gpu::load_floats<4>(stage_.decays[token(0)] + channel(step)),
+                               gpu::load_floats<4>(stage_.decays[token(1)] + channel(step))};
     const gpu::Fragment k = load(kKeys, step), q = load(kQueries, step);
     gpu::Fragment qe, ke, kf, queries[kLevels], keys[kLevels];
     uint32_t earlier_keys[kLevels][2], first_keys[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto decay = [&](int own) {
-        return float2{decays[own].x[2 * i], decays[own].x[2 * i + 1]};
+        return float2{decays[own][2 * i], decays[own][2 * i + 1]};
       };
       const auto query = [&](int own) {
         return gpu::unpack<T>(q.pairs[2 * i + own]) * q_scale_[own];
@@ -260,12 +260,12 @@ class BlockFactors {
       for (int j = 0; j < row; ++j) sum += stage_.overlaps[row][j] * weighted[j];
       const float beta = stage_.beta[row];
       const float value = (row == column ? 1.0F : 0.0F) - (kScalesRows ? beta * sum : sum);
-      solved[row / 8].x[row % 8] = value;
+      solved[row / 8][row % 8] = value;
       weighted[row] = kScalesRows ? value : beta * value;
     }
     const int half = lane_ / kBlockTokens;
     reinterpret_cast<uint4*>(stage_.inverse.at[column])[half] =
-        half == 0 ? solved[0].pack<T>() : solved[1].pack<T>();
+        half == 0 ? gpu::narrow<T>(solved[0]) : gpu::narrow<T>(solved[1]);
   }
 
   Stage<T>& stage_;

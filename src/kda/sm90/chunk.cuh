@@ -139,15 +139,16 @@ class ChunkRows {
     }
     gate.decays(decays, shifts, live_blocks());
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) decays[block].store(gate_place(block));
+    for (int block = 0; block < kBlocks; ++block)
+      gpu::store_floats(gate_place(block), decays[block]);
     if (thread_ < kChunkTokens) shared_.beta[thread_] = activate_beta(p_, beta);
   }
 
   // dv = beta Y
   TERCET_DEVICE void write_dv() const {
     for_each<T>(p_.dv, work_.head, [&](int block, uint4* to) {
-      const Octet solved = Octet::unpack<T>(shared_.solved.octet(block, position(), index()));
-      *to = solved.pack<T>(shared_.beta[token(block)]);
+      const Octet solved = gpu::widen<T, 8>(shared_.solved.octet(block, position(), index()));
+      *to = gpu::narrow<T>(solved, shared_.beta[token(block)]);
     });
   }
 
@@ -162,14 +163,16 @@ class ChunkRows {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       g[block] = gates(raw, block);
-      dg[block] = block < live_blocks() ? Octet::load(gate_place(block)) : Octet{};
+      dg[block] = block < live_blocks() ? gpu::load_floats<8>(gate_place(block)) : Octet{};
     }
     const float d_a_log = gate.backward(g, shifts, dg);
     if (p_.gate_dtype == DType::kFloat32) {
-      for_each<float>(p_.dg, work_.head,
-                      [&](int block, uint4* to) { dg[block].store(reinterpret_cast<float*>(to)); });
+      for_each<float>(p_.dg, work_.head, [&](int block, uint4* to) {
+        gpu::store_floats(reinterpret_cast<float*>(to), dg[block]);
+      });
     } else {
-      for_each<T>(p_.dg, work_.head, [&](int block, uint4* to) { *to = dg[block].pack<T>(); });
+      for_each<T>(p_.dg, work_.head,
+                  [&](int block, uint4* to) { *to = gpu::narrow<T>(dg[block]); });
     }
     if (scratch_.sums) write_sums(dg, d_a_log);
   }
@@ -198,9 +201,9 @@ class ChunkRows {
   }
 
   [[nodiscard]] TERCET_DEVICE Octet gates(const Raw& raw, int block) const {
-    if (p_.gate_dtype != DType::kFloat32) return Octet::unpack<T>(raw.g[block][0]);
+    if (p_.gate_dtype != DType::kFloat32) return gpu::widen<T, 8>(raw.g[block][0]);
     Octet g;
-    memcpy(g.x, raw.g[block], sizeof g);
+    memcpy(g.values, raw.g[block], sizeof g);
     return g;
   }
 
@@ -228,7 +231,7 @@ class ChunkRows {
         keys.transform([&](float /*old*/, int i) {
           return given.at(work_.chunk.document, work_.head, 8 * octet + i, value);
         });
-        place(value) = keys.pack<T>();
+        place(value) = gpu::narrow<T>(keys);
       }
       return;
     }
@@ -241,9 +244,9 @@ class ChunkRows {
   }
 
   TERCET_DEVICE void normalize(uint4 raw, int block, TokenTile& to, float* inverse_norms) const {
-    const Octet x = Octet::unpack<T>(raw);
+    const Octet x = gpu::widen<T, 8>(raw);
     const float factor = inverse_norm(p_, gpu::sum_lanes<16>(x.dot(x)));
-    to.octet(block, position(), index()) = x.pack<T>(factor);
+    to.octet(block, position(), index()) = gpu::narrow<T>(x, factor);
     if (index() == 0) inverse_norms[token(block)] = factor;
   }
 
@@ -253,13 +256,13 @@ class ChunkRows {
     uint4 results[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const Octet x = Octet::unpack<T>(raw[block]);
-      Octet dy = Octet::unpack<T>(gradients.octet(block, position(), index()));
+      const Octet x = gpu::widen<T, 8>(raw[block]);
+      Octet dy = gpu::widen<T, 8>(gradients.octet(block, position(), index()));
       const float r = inverse_norms[token(block)];
       const float along = gpu::sum_lanes<16>(x.dot(dy)) * r * r;
       const float removed = p_.normalize ? along : 0;
-      dy.transform([&](float value, int i) { return value - x.x[i] * removed; });
-      results[block] = dy.pack<T>(r);
+      dy.transform([&](float value, int i) { return value - x[i] * removed; });
+      results[block] = gpu::narrow<T>(dy, r);
     }
     for_each<T>(rows, work_.head, [&](int block, uint4* to) { *to = results[block]; });
   }
@@ -267,13 +270,12 @@ class ChunkRows {
   TERCET_DEVICE void write_sums(const Octet (&dg)[kBlocks], float d_a_log) const {
     const auto both_positions = [](float x) { return x + __shfl_xor_sync(gpu::kAllLanes, x, 16); };
     Octet d_bias = dg[0];
-    d_bias.transform([&](float first, int i) {
-      return both_positions(first + dg[1].x[i] + dg[2].x[i] + dg[3].x[i]);
-    });
+    d_bias.transform(
+        [&](float first, int i) { return both_positions(first + dg[1][i] + dg[2][i] + dg[3][i]); });
     d_a_log = both_positions(d_a_log);
     if (position() % 2 == 0) {
       float* own = shared_.sums[position() / 2];
-      d_bias.store(own + 8 * index());
+      gpu::store_floats(own + 8 * index(), d_bias);
       own[kWidth + index()] = d_a_log;
     }
     __syncthreads();

@@ -83,13 +83,13 @@ TERCET_DEVICE void publish_scores(const BackwardParams& p, const Work& work, Val
         p.d_beta.at<T>(work.chunk.span[token])[work.head] = static_cast<T>(d_beta);
       }
     }
-    auto columns = Channels<kBlockTokens>::load(shared.beta + own_block() * kBlockTokens);
+    auto columns = load_floats<kBlockTokens>(shared.beta + own_block() * kBlockTokens);
     const float factor = group == 0 ? p.scale : -beta;
     columns.transform([&](float other, int j) { return scores[place(row, j)] * other * factor; });
-    if (own_block() == row_block) columns.store(shared.near[row_block].at[group][position]);
+    if (own_block() == row_block) store_floats(shared.near[row_block].at[group][position], columns);
 #pragma unroll
     for (int j = 0; j < kBlockTokens; ++j) {
-      scores[place(row, j)] = own_block() < row_block ? columns.x[j] : 0;
+      scores[place(row, j)] = own_block() < row_block ? columns[j] : 0;
     }
   }
   RegisterPanel::round<T>(scores).store(shared.far[group]);
@@ -113,12 +113,12 @@ class KeyGradients {
 
   TERCET_DEVICE void finish_state_terms(float scale) {
     await(dq_, ka_, kb_);
-    const auto beta = Channels<kBlockTokens>::load(shared_.beta + own_block() * kBlockTokens);
+    const auto beta = load_floats<kBlockTokens>(shared_.beta + own_block() * kBlockTokens);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       dq_[i] *= scale;
-      ka_[i] *= -beta.x[own_column(i)];
-      kb_[i] *= beta.x[own_column(i)];
+      ka_[i] *= -beta[own_column(i)];
+      kb_[i] *= beta[own_column(i)];
     }
   }
 
@@ -276,8 +276,8 @@ class KeyGradients {
     const NearScores& near = shared_.near[own_block()];
 #pragma unroll
     for (int t = kBlockTokens - 1; t >= 0; --t) {
-      const auto dp = Channels<kBlockTokens>::load(near.at[0][t]);
-      const auto dn = Channels<kBlockTokens>::load(near.at[1][t]);
+      const auto dp = load_floats<kBlockTokens>(near.at[0][t]);
+      const auto dn = load_floats<kBlockTokens>(near.at[1][t]);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const int i = place(row, t);
@@ -287,13 +287,13 @@ class KeyGradients {
         for (int u = 0; u < t; ++u) {
           const int j = place(row, u);
           const float key = own.k.template at<T>(j), next_decay = own.decays[place(row, u + 1)];
-          dq = (dq + dp.x[u] * key) * next_decay;
-          ka = (ka + dn.x[u] * key) * next_decay;
-          kb_[j] = (kb_[j] + dp.x[u] * q + dn.x[u] * k) * own.decays[i];
+          dq = (dq + dp[u] * key) * next_decay;
+          ka = (ka + dn[u] * key) * next_decay;
+          kb_[j] = (kb_[j] + dp[u] * q + dn[u] * k) * own.decays[i];
         }
         ka_[i] = gate(i) + q * dq + k * (ka - kb_[i]);
-        dq_[i] = dq + dp.x[t] * k;
-        kb_[i] += ka + dp.x[t] * q;
+        dq_[i] = dq + dp[t] * k;
+        kb_[i] += ka + dp[t] * q;
       }
     }
   }

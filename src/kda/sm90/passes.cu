@@ -43,10 +43,10 @@ __global__ void __launch_bounds__(kWidth)
 #pragma unroll
     for (int other = 0; other < kWidth; ++other) {
       sums.transform(
-          [&](float sum, int column) { return sum + own[other] * entering[other].x[column]; });
+          [&](float sum, int column) { return sum + own[other] * entering[other][column]; });
     }
 #pragma unroll
-    for (int column = 0; column < kChainColumns; ++column) element(true, column) = sums.x[column];
+    for (int column = 0; column < kChainColumns; ++column) element(true, column) = sums[column];
   }
 }
 
@@ -65,11 +65,11 @@ __global__ void __launch_bounds__(kPassThreads)
   const Rows &from = keys ? scratch.dk : scratch.dq, &to = keys ? p.dk : p.dq;
   Octet sums{};
   for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
-    const Octet part = Octet::unpack<T>(
-        reinterpret_cast<const uint4*>(from.at<T>(token, head))[lane_index() % 16]);
-    sums.transform([&](float sum, int i) { return sum + part.x[i]; });
+    const Octet part =
+        widen<T, 8>(reinterpret_cast<const uint4*>(from.at<T>(token, head))[lane_index() % 16]);
+    sums.transform([&](float sum, int i) { return sum + part[i]; });
   }
-  reinterpret_cast<uint4*>(to.at<T>(token, key_head))[lane_index() % 16] = sums.pack<T>();
+  reinterpret_cast<uint4*>(to.at<T>(token, key_head))[lane_index() % 16] = narrow<T>(sums);
 }
 
 constexpr int kSumWarps = 32;

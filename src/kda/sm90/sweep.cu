@@ -134,17 +134,17 @@ TERCET_DEVICE void find_decays(const Inputs& p, const HeadGate& gate, const Quar
     Quartet g[kAtOnce];
     if (p.gate_dtype == DType::kFloat32) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) g[i] = Quartet::load(stage.decays[first + i] + 4 * lane);
+      for (int i = 0; i < kAtOnce; ++i) g[i] = load_floats<4>(stage.decays[first + i] + 4 * lane);
     } else {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        g[i] = Quartet::unpack<T>(
+        g[i] = widen<T, 4>(
             reinterpret_cast<uint2*>(&stage.octet(kEndKeys, first | i, lane / 2))[lane % 2]);
       }
     }
     gate.decays(g, shifts, live - first);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) g[i].store(stage.decays[first + i] + 4 * lane);
+    for (int i = 0; i < kAtOnce; ++i) store_floats(stage.decays[first + i] + 4 * lane, g[i]);
   }
 }
 
