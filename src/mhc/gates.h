@@ -70,6 +70,15 @@ TERCET_HOST_DEVICE float& sum_of_terms(const PreBackwardParams& p, int row) {
   return row < p.rows() ? p.d_bias[row] : p.d_alpha[row - p.rows()];
 }
 
+// To 2 ulp on a GPU, where exact division would put a branch into every step of Sinkhorn.
+TERCET_HOST_DEVICE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
 TERCET_HOST_DEVICE float inverse_rms(const PreInputs& p, float sum_of_squares) {
   const float mean = sum_of_squares / static_cast<float>(p.columns());
   return 1 / (p.megatron ? sqrtf(mean) + p.norm_eps : sqrtf(mean + p.norm_eps));
@@ -137,7 +146,7 @@ class Gates {
  private:
   enum Part : uint8_t { kPre, kPost, kRes };
 
-  static TERCET_HOST_DEVICE float sigmoid(float z) { return 1 / (1 + expf(-z)); }
+  static TERCET_HOST_DEVICE float sigmoid(float z) { return reciprocal(1 + expf(-z)); }
   static TERCET_HOST_DEVICE float sigmoid_slope(float z) {
     const float small = sigmoid(-fabsf(z));
     return small * (1 - small);
@@ -197,7 +206,7 @@ class Gates {
       matrix_(i, j) = expf(matrix_(i, j) - largest);
       sum += matrix_(i, j);
     }
-    const float inverse = 1 / sum;
+    const float inverse = reciprocal(sum);
     for (int j = 0; j < n(); ++j) matrix_(i, j) *= inverse;
     return sum;
   }
@@ -208,7 +217,7 @@ class Gates {
     for (int line = 0; line < n(); ++line) {
       float sum = 0;
       for (int k = 0; k < n(); ++k) sum += along<kColumns>(matrix_, line, k);
-      const float divisor = sum < least ? least : sum + added_eps(), inverse = 1 / divisor;
+      const float divisor = sum < least ? least : sum + added_eps(), inverse = reciprocal(divisor);
       for (int k = 0; k < n(); ++k) along<kColumns>(matrix_, line, k) *= inverse;
       note(step, line, divisor);
     }
@@ -239,7 +248,7 @@ class Gates {
   template <bool kColumns>
   TERCET_HOST_DEVICE void undo(Square<kStreams>& d, Strided divisors) {
     for (int line = 0; line < n(); ++line) {
-      const float divisor = divisors[line], inverse = 1 / divisor;
+      const float divisor = divisors[line], inverse = reciprocal(divisor);
       float through_sum = 0;
       for (int k = 0; k < n(); ++k) {
         through_sum += along<kColumns>(d, line, k) * along<kColumns>(matrix_, line, k);

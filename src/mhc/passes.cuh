@@ -19,9 +19,14 @@ struct PartialSums {
   [[nodiscard]] TERCET_DEVICE float* part(int index) const { return data + index * size; }
 
   [[nodiscard]] TERCET_DEVICE float total(int64_t index) const {
+    constexpr int kLoadsInFlight = 16;
     float sum = 0;
-#pragma unroll 16
-    for (int i = 0; i < parts; ++i) sum += part(i)[index];
+#pragma unroll 1
+    for (int first = 0; first < parts; first += kLoadsInFlight) {
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        sum += first + i < parts ? part(first + i)[index] : 0;
+    }
     return sum;
   }
 };

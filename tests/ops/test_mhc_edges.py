@@ -128,7 +128,10 @@ def test_over_2_to_the_31_elements(gpu_backend, operator):
         "no_streams": ({"x": torch.ones(3, 0, 8)}, "the number of streams must be from 1 to 256"),
         "no_width": ({"x": torch.ones(3, 4, 0)}, "the width of x must be from 1"),
         "h_out": ({"h_out": torch.ones(3, 8)}, "h_out must be bfloat16 [3, 8], got float32 [3, 8]"),
-        "h_post": ({"h_post": torch.ones(3, 5)}, "h_post must be float32 [3, 4], got float32 [3, 5]"),
+        "h_post": (
+            {"h_post": torch.ones(3, 5)},
+            "h_post must be float32 [3, 4], got float32 [3, 5]",
+        ),
         "h_res": ({"h_res": torch.ones(3, 16)}, "h_res must be float32 [3, 4, 4], got"),
         "phi": ({"phi": torch.ones(32, 24)}, "phi must be float32 [24, 32], got float32 [32, 24]"),
         "alpha": ({"alpha": torch.ones(())}, "alpha must be float32 [3], got float32 []"),

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -54,12 +53,11 @@ def test_opcheck(device, operator):
 
 def test_compiles_once_for_every_length(device):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(two_branches, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(two_branches, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in range(33, 43):
         inputs = mhc_inputs(device, "mhc_pre", tokens=(tokens,), width=8)
-        assert_identical(trained(compiled, inputs), trained(two_branches, inputs))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if tokens == 33 else "fail_on_recompile"):
+            assert_identical(trained(compiled, inputs), trained(two_branches, inputs))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -13,6 +13,7 @@ constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpThreads;
 constexpr int kChannels = 8;  // of one thread
 constexpr int kSpan = kThreads * kChannels;
+constexpr int kBackwardBlocks = 512 / kThreads;  // on one SM, which allows 128 registers
 
 using Chunk = Packed<kChannels / 2>;
 
@@ -29,14 +30,20 @@ struct Place {
     return {block_index() / spans, block_index() % spans * kSpan + thread_index() * kChannels};
   }
 
-  [[nodiscard]] TERCET_DEVICE Chunk& of(const Rows& rows, int stream = 0) const {
-    return *reinterpret_cast<Chunk*>(rows.at<uint16_t>({0, token}, stream) + channel);
+  [[nodiscard]] TERCET_DEVICE Chunk* in(const Rows& rows, int stream = 0) const {
+    return reinterpret_cast<Chunk*>(rows.at<uint16_t>({0, token}, stream) + channel);
+  }
+
+  // nvcc splits some plain assignments of a chunk into four stores.
+  TERCET_DEVICE void store(const Chunk& chunk, const Rows& rows, int stream = 0) const {
+    const auto& [a, b, c, d] = chunk.pairs;
+    __stcs(reinterpret_cast<uint4*>(in(rows, stream)), uint4{a, b, c, d});
   }
 
   template <int kCount>
   TERCET_DEVICE void load_streams(const Rows& rows, Chunk (&to)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) to[i] = of(rows, i);
+    for (int i = 0; i < kStreams; ++i) to[i] = *in(rows, i);
   }
 };
 
@@ -81,14 +88,14 @@ __global__ void __launch_bounds__(kThreads) post(const __grid_constant__ PostPar
   if (place.channel >= p.width) return;
   Chunk sources[kSources];
   place.load_streams(p.x, sources);
-  sources[kStreams] = place.of(p.branch.h_out);
+  sources[kStreams] = *place.in(p.branch.h_out);
   const Mixing mixing = load_mixing(p.branch, place.token);
 #pragma unroll
-  for (int j = 0; j < kStreams; ++j) place.of(p.y, j) = merged<T>(mixing, sources, j);
+  for (int j = 0; j < kStreams; ++j) place.store(merged<T>(mixing, sources, j), p.y, j);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     post_backward(const __grid_constant__ PostBackwardParams p) {
   Place place{block_index(), thread_index() * kChannels};
   const Mixing mixing = load_mixing(p.branch, place.token);
@@ -98,12 +105,12 @@ __global__ void __launch_bounds__(kThreads, 4)
     Chunk sources[kSources], d_y[kStreams];
     place.load_streams(p.d_y, d_y);
     place.load_streams(p.x, sources);
-    sources[kStreams] = place.of(p.branch.h_out);
+    sources[kStreams] = *place.in(p.branch.h_out);
     merge_backward<T>(
         mixing, [&](int j, int k) { return unpack<T>(d_y[j].pairs[k]); }, sources, d_mixing);
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) place.of(p.d_x, i) = sources[i];
-    place.of(p.d_branch.h_out) = sources[kStreams];
+    for (int i = 0; i < kStreams; ++i) place.store(sources[i], p.d_x, i);
+    place.store(sources[kStreams], p.d_branch.h_out);
   }
   const float sum = sum_over_block(d_mixing);
   if (thread_index() < kUsualMixing) store_d_mixing(p.d_branch, place.token, thread_index(), sum);
@@ -117,7 +124,7 @@ __global__ void __launch_bounds__(kThreads) collapse(const __grid_constant__ Pre
   Chunk u[kStreams];
   place.load_streams(p.u, u);
   const float* weights = p.collapse_weights() + int64_t{place.token} * kStreams;
-  place.of(p.out.h_in) = weighted_sum<T>(u, [&](int i) { return weights[i]; });
+  place.store(weighted_sum<T>(u, [&](int i) { return weights[i]; }), p.out.h_in);
 }
 
 template <class T>
@@ -129,7 +136,7 @@ __global__ void __launch_bounds__(kThreads)
   for (; place.channel < p.width; place.channel += kSpan) {
     Chunk u[kStreams];
     place.load_streams(p.u, u);
-    const Chunk d_h_in = place.of(p.d_out.h_in);
+    const Chunk d_h_in = *place.in(p.d_out.h_in);
 #pragma unroll
     for (int k = 0; k < kChannels / 2; ++k) {
 #pragma unroll
