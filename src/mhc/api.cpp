@@ -109,7 +109,7 @@ std::string sm90_obstacle(const Sizes& sizes, const Branch& branch,
     return "sm90 needs 4 streams of a width that 8 divides, got " + std::to_string(sizes.streams) +
            " of width " + std::to_string(sizes.width);
   }
-  const std::string obstacle = sm90_operand_obstacle(sizes.dtype, operands);
+  std::string obstacle = sm90_operand_obstacle(sizes.dtype, operands);
   if (!obstacle.empty()) return obstacle;
   return sm90_operand_obstacle(sizes.dtype, {branch.h_out, {branch.h_post}, {branch.h_res}});
 }

@@ -73,7 +73,7 @@ def mhc_head(
 def _normalized_projection(x: Tensor, phi: Tensor, norm_eps: float, megatron: bool) -> Tensor:
     u = wide(x).flatten(-2)
     if megatron:
-        r = 1 / (u.norm(dim=-1, keepdim=True) * u.shape[-1] ** -0.5 + norm_eps)
+        r: Tensor = 1 / (u.norm(dim=-1, keepdim=True) * u.shape[-1] ** -0.5 + norm_eps)
     else:
         r = (u.square().mean(dim=-1, keepdim=True) + norm_eps).rsqrt()
     with torch.autocast(x.device.type, enabled=False):
