@@ -2,7 +2,11 @@
 #pragma once
 
 #include "tercet/attention_target.h"
+#include "tercet/causal_conv.h"
+#include "tercet/gated_rms_norm.h"
 #include "tercet/index_topk.h"
 #include "tercet/indexer_loss.h"
+#include "tercet/kda.h"
 #include "tercet/key_ranges.h"
+#include "tercet/mhc.h"
 #include "tercet/sparse_attention.h"

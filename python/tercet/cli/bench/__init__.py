@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tercet.cli import files, machine
-from tercet.cli.bench import meters, runner, tables
+from tercet.cli.bench import chart, meters, runner, tables
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.cases import CASES, GROUPS, select
 from tercet.cli.bench.contenders import Contender
@@ -34,10 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action.add_argument(
         "--markdown", type=Path, metavar="FILE", help="print saved results and run nothing"
     )
+    action.add_argument(
+        "--chart", type=Path, metavar="FILE", help="print saved results as SVG and run nothing"
+    )
     parser.add_argument(
         "--timeout",
         type=float,
-        default=120,
+        default=600,
         metavar="SECONDS",
         help="give up on one measurement after this long (default: %(default)s)",
     )
@@ -46,10 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.list:
         _list(select(args.names) or CASES)
-    elif args.markdown:
+    elif saved := args.markdown or args.chart:
+        option, show = ("--chart", chart.svg) if args.chart else ("--markdown", tables.markdown)
         if args.names:
-            raise UserError("--markdown prints a whole file, so it takes no names")
-        print(tables.markdown(Run.load(args.markdown)))
+            raise UserError(f"{option} prints a whole file, so it takes no names")
+        print(show(Run.load(saved)))
     else:
         if not 0 < args.timeout <= _SECONDS_PER_DAY:
             raise UserError(f"--timeout must be above 0 and at most a day, got {args.timeout:g}")
