@@ -1,34 +1,45 @@
-"""Training kernels for DeepSeek Sparse Attention, tuned for Hopper."""
+"""Training kernels for DeepSeek Sparse Attention, Kimi Delta Attention and mHC on Hopper."""
 
 from tercet import nn, reference
 from tercet._backends import BackendWarning, Plan, explain, record_backends
 from tercet._library import __version__, built_backends
 from tercet.ops.attention_target import Teacher, attention_target
+from tercet.ops.causal_conv import causal_conv
+from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
+from tercet.ops.kda import kda
+from tercet.ops.kda_step import kda_step
+from tercet.ops.kda_summary import KdaSummary, kda_summary
 from tercet.ops.key_ranges import KeyRanges
+from tercet.ops.mhc import MhcPreOutput, mhc_head, mhc_post, mhc_post_pre, mhc_pre
 from tercet.ops.sparse_attention import KeySet, sparse_attention
 
 __all__ = [
     "BackendWarning",
+    "KdaSummary",
     "KeyRanges",
     "KeySet",
+    "MhcPreOutput",
     "Plan",
     "Teacher",
     "__version__",
     "attention_target",
     "built_backends",
+    "causal_conv",
     "explain",
+    "gated_rms_norm",
     "index_topk",
     "indexer_loss",
+    "kda",
+    "kda_step",
+    "kda_summary",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
     "nn",
     "record_backends",
     "reference",
     "sparse_attention",
 ]
-from tercet.ops.kda import *
-from tercet.ops.kda_summary import *
-from tercet.ops.kda_step import *
-from tercet.ops.causal_conv import *
-from tercet.ops.gated_rms_norm import *
-from tercet.ops.mhc import *

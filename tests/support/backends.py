@@ -22,7 +22,7 @@ class Backend:
         return torch.device("cpu" if self.name == "cpu" or EMULATED else "cuda")
 
     def __getattr__(self, operator):
-        if not callable(vars(tercet.reference).get(operator)) or operator.startswith("_"):
+        if operator not in tercet.reference.__all__:
             raise AttributeError(operator)
         return partial(getattr(tercet, operator), backend=self.name)
 

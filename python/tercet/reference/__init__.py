@@ -6,16 +6,25 @@ It computes in float64 for float64 inputs and in fp32 otherwise; autograd suppli
 
 from tercet.reference.attention import attention_target, sparse_attention
 from tercet.reference.indexer import index_scores, index_topk, indexer_loss
+from tercet.reference.kda import kda, kda_step, kda_summary
+from tercet.reference.kda_layer import causal_conv, gated_rms_norm
 from tercet.reference.masks import key_ranges
+from tercet.reference.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
 
 __all__ = [
     "attention_target",
+    "causal_conv",
+    "gated_rms_norm",
     "index_scores",
     "index_topk",
     "indexer_loss",
+    "kda",
+    "kda_step",
+    "kda_summary",
     "key_ranges",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
     "sparse_attention",
 ]
-from tercet.reference.kda import *
-from tercet.reference.kda_layer import *
-from tercet.reference.mhc import *
