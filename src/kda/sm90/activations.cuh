@@ -52,16 +52,9 @@ class HeadGate {
   }
 
   // Turns the log decay's gradient into the raw gate's, and returns its share of a_log's.
-  template <int kTokens, int kCount>
-  TERCET_DEVICE float backward(const gpu::Floats<kCount> (&g)[kTokens],
-                               const gpu::Floats<kCount>& shifts,
-                               gpu::Floats<kCount> (&gradient)[kTokens]) const {
+  TERCET_DEVICE float backward(const Octet& g, const Octet& shifts, Octet& gradient) const {
     const auto apply = [&](auto f) {
-#pragma unroll
-      for (int token = 0; token < kTokens; ++token) {
-        gradient[token].transform(
-            [&](float dg, int i) { return f(g[token][i] * slope() + shifts[i], dg); });
-      }
+      gradient.transform([&](float dg, int i) { return f(g[i] * slope() + shifts[i], dg); });
     };
     float sum = 0;
     if (kind_ == Gate::kBounded) {

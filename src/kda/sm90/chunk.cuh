@@ -1,9 +1,9 @@
 // A chunk of 64 tokens in the gradient kernel's shared memory, and the ways in and out of it.
 //
 // The kernel's products have channels on their rows and tokens on their columns. Tokens are stored
-// in an order that gives each lane of a quad one whole block of 16, so that sums and decays along a
-// block stay inside a thread. Memory is read and written the other way round, 16 lanes to a token,
-// and that is where the activations and their derivatives are applied.
+// in an order that gives each lane of a quad whole runs of 8, so that sums and decays along a run
+// stay inside a thread. Memory is read and written the other way round, 16 lanes to a token, and
+// that is where the activations and their derivatives are applied.
 #pragma once
 
 #include "cuda/panel.cuh"
@@ -14,267 +14,295 @@ namespace tercet::kda::sm90 {
 
 inline constexpr int kChunkThreads = 2 * gpu::kWarpgroupThreads;
 inline constexpr int kChunkWarps = kChunkThreads / gpu::kWarpThreads;
-inline constexpr int kBlocks = kChunkTokens / kBlockTokens;
+inline constexpr int kRunTokens = 8;
+inline constexpr int kRuns = kChunkTokens / kRunTokens;
 
 // 64 tokens by 128 channels.
 struct TokenTile {
   gpu::Panel halves[2];
 
-  TERCET_DEVICE uint4& octet(int block, int position, int index) {
-    return halves[index / 8].chunk(position / 2 * 8 + block * 2 + position % 2, index % 8);
+  TERCET_DEVICE uint4& octet(unsigned token, unsigned index) {
+    const unsigned row = (token & 33) | (token & 6) << 2 | (token & 24) >> 2;
+    return halves[index / 8].chunk(row, index % 8);
   }
 };
 
 // A transposed state, as [half of the keys][half of the values].
 using StateTile = gpu::Panel[2][2];
 
-// dP and dN within one block. Padding keeps the four blocks on different banks.
-struct NearScores {
-  alignas(16) float at[2][kBlockTokens][kBlockTokens];
+// dP and dN within one run. Padding keeps a quad's runs on different banks.
+struct RunScores {
+  alignas(16) float at[2][kRunTokens][kRunTokens];
   float padding[4];
 };
 
-struct BlockGates {
-  alignas(16) float at[kBlockTokens][kWidth];
+struct RunGates {
+  alignas(16) float at[kRunTokens][kWidth];
   float padding[8];
 };
 
-// One head of one chunk.
-struct Work {
-  int item;
-  int head;
-  Piece chunk;
+// The tensors that have a vector for each token, in bytes, so that a lane can locate each.
+struct TokenTensors {
+  enum Name : uint8_t { kQ, kK, kG, kDOut, kErrors, kDq, kDk, kDv, kDg, kDBeta, kCount };
 
-  // The first item from this one on, in the block's own sequence, that has tokens.
-  static TERCET_DEVICE Work from(const Inputs& p, int64_t item) {
-    const Pieces chunks = Checkpoints::chunks(p);
-    for (; item < chunks.count() * p.heads; item += gridDim.x) {
-      const int own = static_cast<int>(item);
-      const Piece chunk = chunks[own / p.heads];
-      if (chunk.span.length() > 0) return {own, own % p.heads, chunk};
+  Rows rows[kCount];
+
+  TokenTensors(const BackwardParams& p, const GradientScratch& scratch)
+      : rows{p.q, p.k, p.g, p.d_out, scratch.errors, scratch.dq, scratch.dk, p.dv, p.dg, p.d_beta} {
+    rows[kDBeta].head_stride = 1;
+    for (int name = 0; name < kCount; ++name) {
+      const bool gate = name == kG || name == kDg;
+      const int bytes = size_bytes(name == kDBeta ? p.beta_dtype : gate ? p.gate_dtype : p.dtype);
+      rows[name].batch_stride *= bytes;
+      rows[name].row_stride *= bytes;
+      rows[name].head_stride *= bytes;
     }
-    return {};
+  }
+};
+
+// One head of one chunk, worked out once for the whole block.
+struct Work {
+  std::byte* first_token[TokenTensors::kCount];
+  const uint32_t* kept[2];  // S before the chunk and dS after it; null at a document's edge
+  Span tokens;              // empty if no work is left
+  int item, head, document;
+
+  // A warp finds the first item from this one on, in the block's own sequence, that has tokens.
+  TERCET_DEVICE void find(const Inputs& p, const GradientScratch& scratch,
+                          const TokenTensors& tensors, int64_t from) {
+    const Pieces chunks = Checkpoints::chunks(p);
+    Piece chunk;
+    int found = 0;
+    for (; chunk.span.length() == 0 && from < chunks.count() * p.heads; from += gridDim.x) {
+      found = static_cast<int>(from);
+      chunk = chunks[found / p.heads];
+    }
+    const int lane = gpu::lane_index(), own_head = found % p.heads;
+    if (lane < TokenTensors::kCount) {
+      const int of_tensor = lane <= TokenTensors::kK ? p.key_head(own_head) : own_head;
+      first_token[lane] = tensors.rows[lane].at<std::byte>(chunk.span[0], of_tensor);
+    }
+    if (lane < 2) {
+      const Checkpoints states = lane == 0 ? scratch.states : scratch.d_states;
+      const bool at_edge = (lane == 0 && chunk.first) || (lane == 1 && chunk.last);
+      kept[lane] =
+          at_edge ? nullptr : states.before(p, chunk.span[lane * chunk.span.length()], own_head);
+    }
+    if (lane > 0) return;
+    tokens = chunk.span;
+    item = found;
+    head = own_head;
+    document = chunk.document;
   }
 };
 
 struct ChunkStorage {
   // The first products' operands. Once those are done, the next chunk's take their place.
-  StateTile state, d_state;
-  TokenTile d_out, errors, solved;
+  StateTile states[2];  // S and dS
+  TokenTile d_out;
+  TokenTile updates;   // R, then Z
+  TokenTile d_values;  // Y, then -dv
 
-  TokenTile q, k;     // normalised, then their gradients
-  gpu::Panel far[2];  // dP and dN between blocks
-  NearScores near[kBlocks];
-  BlockGates gates[kBlocks];  // each token's decay, then the gradient of its logarithm
-  alignas(16) float beta[kChunkTokens];
-  float inverse_norms[2][kChunkTokens];
-  float sums[kChunkWarps][GradientScratch::kSums];
+  TokenTile q, k;     // normalised and scaled, then their gradients
+  gpu::Panel far[2];  // dP and dN between runs
+  RunScores near[kRuns];
+  RunGates gates[kRuns];  // each token's decay, then the gradient of its logarithm
+  float beta[kChunkTokens];
+  float2 inverse_norms[kChunkTokens];  // of q and k
+  alignas(16) float sums[kChunkWarps][GradientScratch::kSums];
   Work work[2];  // this item and the next, by turns; here they take no registers
 };
 
-// A thread's part of a chunk in memory: eight channels of the same position in each block.
+// A thread's part of a chunk in memory: eight channels of every 16th token.
 template <class T>
 class ChunkRows {
  public:
-  TERCET_DEVICE ChunkRows(const BackwardParams& p, const GradientScratch& scratch, const Work& work,
+  using enum TokenTensors::Name;
+
+  TERCET_DEVICE ChunkRows(const BackwardParams& p, const TokenTensors& tensors, const Work& work,
                           ChunkStorage& shared)
-      : p_(p), scratch_(scratch), work_(work), shared_(shared) {}
+      : p_(p), tensors_(tensors), work_(work), shared_(shared) {}
 
-  // Starts copying the first products' operands, and the rest on its way to L2.
-  TERCET_DEVICE void fetch() const {
-    const Span& span = work_.chunk.span;
-    copy_state(shared_.state, work_.chunk.first, p_.initial, scratch_.states, span[0]);
-    copy_state(shared_.d_state, work_.chunk.last, p_.d_final, scratch_.d_states,
-               span[span.length()]);
-    copy(shared_.d_out, p_.d_out);
-    copy(shared_.errors, scratch_.errors);
-    copy(shared_.solved, p_.dv);
+  // Starts copying the first products' operands, and the rest on its way to L2. Returns the raw
+  // beta of the token that has the thread's number.
+  [[nodiscard]] TERCET_DEVICE float fetch() const {
+#pragma unroll 1
+    for (int end = 0; end < 2; ++end) {
+      copy_state(shared_.states[end], work_.kept[end], end == 0 ? p_.initial : p_.d_final);
+    }
+    for_each_token([&](int token) {
+      const auto copy = [&](TokenTile& to, TokenTensors::Name name) {
+        gpu::cp_async(gpu::shared_address(&to.octet(token, index())), at(name, token),
+                      exists(token) ? 16 : 0);
+      };
+      copy(shared_.d_out, kDOut);
+      copy(shared_.updates, kErrors);
+      copy(shared_.d_values, kDv);
+      if (!exists(token) || index() % 4 != 0) return;
+      gpu::prefetch_line(at(kQ, token));
+      gpu::prefetch_line(at(kK, token));
+      gpu::prefetch_line(gate_at(kG, token));
+    });
     gpu::cp_async_commit();
-
-    const int token = thread_ / 4, quarter = thread_ % 4 * (kWidth / 4);
-    if (token >= span.length()) return;
-    gpu::prefetch_line(p_.q.at<T>(span[token], p_.key_head(work_.head)) + quarter);
-    gpu::prefetch_line(p_.k.at<T>(span[token], p_.key_head(work_.head)) + quarter);
-    if (p_.gate_dtype == DType::kFloat32) {
-      gpu::prefetch_line(p_.g.at<float>(span[token], work_.head) + quarter);
-    } else {
-      gpu::prefetch_line(p_.g.at<T>(span[token], work_.head) + quarter);
-    }
+    return exists(thread_) ? raw_beta<T>(p_, work_.tokens[thread_], work_.head) : 0;
   }
 
-  // The inputs as they are in memory. Tokens that do not exist are zeros.
-  struct Raw {
-    uint4 q[kBlocks], k[kBlocks];
-    uint4 g[kBlocks][2];
-  };
-
-  [[nodiscard]] TERCET_DEVICE Raw read() const {
-    Raw raw{};
-    const int key_head = p_.key_head(work_.head);
-    for_each<T>(p_.q, key_head, [&](int block, const uint4* from) { raw.q[block] = *from; });
-    for_each<T>(p_.k, key_head, [&](int block, const uint4* from) { raw.k[block] = *from; });
-    if (p_.gate_dtype == DType::kFloat32) {
-      for_each<float>(p_.g, work_.head, [&](int block, const uint4* from) {
-        raw.g[block][0] = from[0];
-        raw.g[block][1] = from[1];
-      });
-    } else {
-      for_each<T>(p_.g, work_.head, [&](int block, const uint4* from) { raw.g[block][0] = *from; });
-    }
-    return raw;
+  // Z = beta R, dv = beta Y and dbeta = Y . R. A thread reads only what it has copied itself.
+  TERCET_DEVICE void apply_beta() const {
+    for_each_token([&](int token) {
+      uint4 &update = shared_.updates.octet(token, index()),
+            &d_value = shared_.d_values.octet(token, index());
+      const Octet errors = gpu::widen<T, 8>(update), solved = gpu::widen<T, 8>(d_value);
+      const float beta = shared_.beta[token];
+      const float d_beta = gpu::sum_lanes<16>(errors.dot(solved)) * beta_slope(p_, beta);
+      const uint4 dv = gpu::narrow<T>(solved, beta);
+      constexpr uint32_t kSigns = 0x80008000;
+      update = gpu::narrow<T>(errors, beta);
+      d_value = {dv.x ^ kSigns, dv.y ^ kSigns, dv.z ^ kSigns, dv.w ^ kSigns};
+      if (!exists(token)) return;
+      __stcs(at(kDv, token), dv);
+      if (index() > 0) return;
+      if (p_.beta_dtype == DType::kFloat32) {
+        *reinterpret_cast<float*>(at(kDBeta, token)) = d_beta;
+      } else {
+        *reinterpret_cast<T*>(at(kDBeta, token)) = static_cast<T>(d_beta);
+      }
+    });
   }
 
-  // Fills q, k, gates and beta.
-  TERCET_DEVICE void activate(const Raw& raw) const {
-    const bool has_beta = thread_ < work_.chunk.span.length();
-    const float beta = has_beta ? raw_beta<T>(p_, work_.chunk.span[thread_], work_.head) : 0;
+  // Fills q, k and gates.
+  TERCET_DEVICE void activate() const {
     const HeadGate gate(p_, work_.head);
     const Octet shifts = gate.shifts<8>(p_, work_.head, 8 * index());
-    Octet decays[kBlocks];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      normalize(raw.q[block], block, shared_.q, shared_.inverse_norms[0]);
-      normalize(raw.k[block], block, shared_.k, shared_.inverse_norms[1]);
-      decays[block] = gates(raw, block);
-    }
-    gate.decays(decays, shifts, live_blocks());
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block)
-      gpu::store_floats(gate_place(block), decays[block]);
-    if (thread_ < kChunkTokens) shared_.beta[thread_] = activate_beta(p_, beta);
-  }
-
-  // dv = beta Y
-  TERCET_DEVICE void write_dv() const {
-    for_each<T>(p_.dv, work_.head, [&](int block, uint4* to) {
-      const Octet solved = gpu::widen<T, 8>(shared_.solved.octet(block, position(), index()));
-      *to = gpu::narrow<T>(solved, shared_.beta[token(block)]);
+    for_each_input([&](int token, const Octet& q, const Octet& k, const Octet& g) {
+      const float2 norms{inverse_norm(p_, gpu::sum_lanes<16>(q.dot(q))),
+                         inverse_norm(p_, gpu::sum_lanes<16>(k.dot(k)))};
+      shared_.q.octet(token, index()) = gpu::narrow<T>(q, norms.x * p_.scale);
+      shared_.k.octet(token, index()) = gpu::narrow<T>(k, norms.y);
+      if (index() == 0) shared_.inverse_norms[token] = norms;
+      Octet decays[1] = {g};
+      gate.decays(decays, shifts, int{exists(token)});
+      gpu::store_floats(gates(token), decays[0]);
     });
   }
 
   // Takes the gradients in q, k and gates back through the activations, and writes them.
-  TERCET_DEVICE void write_gradients(const Raw& raw) const {
-    write_normalized(raw.q, shared_.q, shared_.inverse_norms[0], scratch_.dq);
-    write_normalized(raw.k, shared_.k, shared_.inverse_norms[1], scratch_.dk);
-
+  TERCET_DEVICE void write_gradients(float* sums) const {
     const HeadGate gate(p_, work_.head);
     const Octet shifts = gate.shifts<8>(p_, work_.head, 8 * index());
-    Octet g[kBlocks], dg[kBlocks];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      g[block] = gates(raw, block);
-      dg[block] = block < live_blocks() ? gpu::load_floats<8>(gate_place(block)) : Octet{};
-    }
-    const float d_a_log = gate.backward(g, shifts, dg);
-    if (p_.gate_dtype == DType::kFloat32) {
-      for_each<float>(p_.dg, work_.head, [&](int block, uint4* to) {
-        gpu::store_floats(reinterpret_cast<float*>(to), dg[block]);
-      });
-    } else {
-      for_each<T>(p_.dg, work_.head,
-                  [&](int block, uint4* to) { *to = gpu::narrow<T>(dg[block]); });
-    }
-    if (scratch_.sums) write_sums(dg, d_a_log);
+    Octet d_bias;
+    float d_a_log = 0;
+    for_each_input([&](int token, const Octet& q, const Octet& k, const Octet& g) {
+      const float2 norms = shared_.inverse_norms[token];
+      const uint4 dq = through_norm(q, shared_.q.octet(token, index()), norms.x, p_.scale);
+      const uint4 dk = through_norm(k, shared_.k.octet(token, index()), norms.y, 1);
+      if (!exists(token)) return;
+      __stcs(at(kDq, token), dq);
+      __stcs(at(kDk, token), dk);
+      Octet dg = gpu::load_floats<8>(gates(token));
+      d_a_log += gate.backward(g, shifts, dg);
+      d_bias.transform([&](float sum, int i) { return sum + dg[i]; });
+      if (wide_gates()) {
+        gpu::store_floats(reinterpret_cast<float*>(gate_at(kDg, token)), dg);
+      } else {
+        __stcs(gate_at(kDg, token), gpu::narrow<T>(dg));
+      }
+    });
+    if (sums) write_sums(d_bias, d_a_log, sums);
   }
 
  private:
-  [[nodiscard]] TERCET_DEVICE int position() const { return thread_ / 16; }
+  static constexpr int kPassTokens = kChunkThreads / 16;
+
   [[nodiscard]] TERCET_DEVICE int index() const { return thread_ % 16; }
-  [[nodiscard]] TERCET_DEVICE int token(int block) const {
-    return block * kBlockTokens + position();
-  }
-  [[nodiscard]] TERCET_DEVICE int live_blocks() const {
-    return (work_.chunk.span.length() - position() + kBlockTokens - 1) >> 4;
-  }
-  [[nodiscard]] TERCET_DEVICE float* gate_place(int block) const {
-    return shared_.gates[block].at[position()] + 8 * index();
+  [[nodiscard]] TERCET_DEVICE bool exists(int token) const { return token < length_; }
+  [[nodiscard]] TERCET_DEVICE bool wide_gates() const { return p_.gate_dtype == DType::kFloat32; }
+
+  [[nodiscard]] TERCET_DEVICE float* gates(unsigned token) const {
+    return shared_.gates[token / kRunTokens].at[token % kRunTokens] + 8 * index();
   }
 
-  // Calls visit(block, address) for the thread's tokens that exist.
-  template <class Element, class Visit>
-  TERCET_DEVICE void for_each(const Rows& rows, int head, Visit visit) const {
-    Element* address = rows.at<Element>(work_.chunk.span[position()], head) + 8 * index();
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block, address += kBlockTokens * rows.row_stride) {
-      if (block < live_blocks()) visit(block, reinterpret_cast<uint4*>(address));
-    }
+  [[nodiscard]] TERCET_DEVICE uint4* at(TokenTensors::Name name, unsigned token) const {
+    const uint64_t offset_bytes = token * static_cast<uint64_t>(tensors_.rows[name].row_stride);
+    return reinterpret_cast<uint4*>(work_.first_token[name] + offset_bytes) + index();
   }
 
-  [[nodiscard]] TERCET_DEVICE Octet gates(const Raw& raw, int block) const {
-    if (p_.gate_dtype != DType::kFloat32) return gpu::widen<T, 8>(raw.g[block][0]);
-    Octet g;
-    memcpy(g.values, raw.g[block], sizeof g);
-    return g;
+  [[nodiscard]] TERCET_DEVICE uint4* gate_at(TokenTensors::Name name, int token) const {
+    return at(name, token) + (wide_gates() ? index() : 0);
   }
 
-  TERCET_DEVICE void copy(TokenTile& to, const Rows& rows) const {
-    const T* from = rows.at<T>(work_.chunk.span[position()], work_.head) + 8 * index();
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block, from += kBlockTokens * rows.row_stride) {
-      const uint32_t place = gpu::shared_address(&to.octet(block, position(), index()));
-      gpu::cp_async(place, from, block < live_blocks() ? 16 : 0);
+  template <class Visit>
+  TERCET_DEVICE void for_each_token(Visit visit) const {
+#pragma unroll 1
+    for (int first = 0; first < kChunkTokens; first += kPassTokens) visit(first + thread_ / 16);
+  }
+
+  // Calls visit(token, q, k, g) with the raw inputs, or zeros, which it reads one token ahead.
+  template <class Visit>
+  TERCET_DEVICE void for_each_input(Visit visit) const {
+    struct Raw {
+      uint4 q, k, g[2];
+    } next{};
+#pragma unroll 1
+    for (int first = -kPassTokens; first < kChunkTokens; first += kPassTokens) {
+      const Raw raw = next;
+      next = {};
+      if (const int token = first + kPassTokens + thread_ / 16; exists(token)) {
+        const uint4* g = gate_at(kG, token);
+        next = {__ldg(at(kQ, token)), __ldg(at(kK, token)), __ldg(g)};
+        if (wide_gates()) next.g[1] = __ldg(g + 1);
+      }
+      if (first < 0) continue;
+      Octet g = gpu::widen<T, 8>(raw.g[0]);
+      if (wide_gates()) memcpy(g.values, raw.g, sizeof g);
+      visit(first + thread_ / 16, gpu::widen<T, 8>(raw.q), gpu::widen<T, 8>(raw.k), g);
     }
   }
 
   // At a document's edge the state is the caller's, or zero. Within it, a sweep has kept it.
-  TERCET_DEVICE void copy_state(StateTile& to, bool at_edge, const States& given,
-                                const Checkpoints& kept, Token next) const {
+  TERCET_DEVICE void copy_state(StateTile& to, const uint32_t* kept, const States& given) const {
     constexpr int kWarpValues = 16;
     const int octet = thread_ / kWarpValues, first_value = thread_ % kWarpValues;
     const auto place = [&](int value) -> uint4& {
       return to[octet / 8][value / 64].chunk(value % 64, octet % 8);
     };
-    if (at_edge && given) {
+    if (!kept && given) {
 #pragma unroll 1
       for (int value = first_value; value < kWidth; value += kWarpValues) {
         Octet keys{};
         keys.transform([&](float /*old*/, int i) {
-          return given.at(work_.chunk.document, work_.head, 8 * octet + i, value);
+          return given.at(work_.document, work_.head, 8 * octet + i, value);
         });
         place(value) = gpu::narrow<T>(keys);
       }
       return;
     }
-    const auto* from = reinterpret_cast<const uint4*>(kept.before(p_, next, work_.head)) + thread_;
+    const auto* from = reinterpret_cast<const uint4*>(kept) + thread_;
 #pragma unroll
     for (int warp = 0; warp < kWidth / kWarpValues; ++warp) {
       gpu::cp_async(gpu::shared_address(&place(warp * kWarpValues | first_value)),
-                    from + warp * kChunkThreads, at_edge ? 0 : 16);
+                    from + warp * kChunkThreads, kept ? 16 : 0);
     }
   }
 
-  TERCET_DEVICE void normalize(uint4 raw, int block, TokenTile& to, float* inverse_norms) const {
-    const Octet x = gpu::widen<T, 8>(raw);
-    const float factor = inverse_norm(p_, gpu::sum_lanes<16>(x.dot(x)));
-    to.octet(block, position(), index()) = gpu::narrow<T>(x, factor);
-    if (index() == 0) inverse_norms[token(block)] = factor;
+  // The gradient of x, from that of scale y, with y = r x: scale r (dy - y (y . dy)).
+  [[nodiscard]] TERCET_DEVICE uint4 through_norm(const Octet& x, uint4 gradient, float r,
+                                                 float scale) const {
+    Octet dy = gpu::widen<T, 8>(gradient);
+    const float along = gpu::sum_lanes<16>(x.dot(dy)) * r * r;
+    const float removed = p_.normalize ? along : 0;
+    dy.transform([&](float value, int i) { return value - x[i] * removed; });
+    return gpu::narrow<T>(dy, r * scale);
   }
 
-  // dx = r (dy - y (y . dy)), with y = r x
-  TERCET_DEVICE void write_normalized(const uint4 (&raw)[kBlocks], TokenTile& gradients,
-                                      const float* inverse_norms, const Rows& rows) const {
-    uint4 results[kBlocks];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const Octet x = gpu::widen<T, 8>(raw[block]);
-      Octet dy = gpu::widen<T, 8>(gradients.octet(block, position(), index()));
-      const float r = inverse_norms[token(block)];
-      const float along = gpu::sum_lanes<16>(x.dot(dy)) * r * r;
-      const float removed = p_.normalize ? along : 0;
-      dy.transform([&](float value, int i) { return value - x[i] * removed; });
-      results[block] = gpu::narrow<T>(dy, r);
-    }
-    for_each<T>(rows, work_.head, [&](int block, uint4* to) { *to = results[block]; });
-  }
-
-  TERCET_DEVICE void write_sums(const Octet (&dg)[kBlocks], float d_a_log) const {
-    const auto both_positions = [](float x) { return x + __shfl_xor_sync(gpu::kAllLanes, x, 16); };
-    Octet d_bias = dg[0];
-    d_bias.transform(
-        [&](float first, int i) { return both_positions(first + dg[1][i] + dg[2][i] + dg[3][i]); });
-    d_a_log = both_positions(d_a_log);
-    if (position() % 2 == 0) {
-      float* own = shared_.sums[position() / 2];
+  TERCET_DEVICE void write_sums(Octet d_bias, float d_a_log, float* to) const {
+    const auto both_tokens = [](float x, int /*i*/ = 0) {
+      return x + __shfl_xor_sync(gpu::kAllLanes, x, 16);
+    };
+    d_bias.transform(both_tokens);
+    d_a_log = both_tokens(d_a_log);
+    if (thread_ % gpu::kWarpThreads < 16) {
+      float* own = shared_.sums[thread_ / gpu::kWarpThreads];
       gpu::store_floats(own + 8 * index(), d_bias);
       own[kWidth + index()] = d_a_log;
     }
@@ -283,13 +311,14 @@ class ChunkRows {
     float sum = 0;
 #pragma unroll
     for (const auto& sums : shared_.sums) sum += sums[thread_];
-    scratch_.sums[int64_t{work_.item} * GradientScratch::kSums + thread_] = sum;
+    to[int64_t{work_.item} * GradientScratch::kSums + thread_] = sum;
   }
 
   const BackwardParams& p_;
-  const GradientScratch& scratch_;
-  const Work work_;
+  const TokenTensors& tensors_;
+  const Work& work_;
   ChunkStorage& shared_;
+  int length_ = work_.tokens.length();
   int thread_ = gpu::fresh_thread();
 };
 

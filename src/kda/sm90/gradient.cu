@@ -8,14 +8,17 @@
 //   dg_t = dg_0 - sum_(j < t) q_j dq_j + k_j (ka_j - kb_j)
 //
 // The sums run by Horner's rule, so that only decays are multiplied and no gate can overflow: from
-// block to block on the tensor cores, then from token to token in fp32.
+// run to run on the tensor cores, then from token to token in fp32.
 //
 // Most terms of dg cancel, and must do so exactly, or their rounding would swamp a strong decay's
-// small gradient. So dP_ii stays out, and the terms between blocks are counted with the same
+// small gradient. So dP_ii stays out, and the terms between runs are counted with the same
 // rounded operands on both sides.
 //
 // A block takes items of one chunk and head in turn; each of its two warpgroups has 64 channels.
 // While it computes, the next item's states are on their way. chunk.cuh has the layout.
+//
+// Code that misses the instruction cache arrives at about one instruction in eight clocks, so every
+// part of the main loop is itself a rolled loop.
 #include <algorithm>
 
 #include "cuda/launch.cuh"
@@ -26,25 +29,16 @@ namespace {
 
 using namespace gpu;
 
-// A thread's two channels of its block's 16 tokens, placed as in an accumulator.
 using Values = Accumulator<kChunkTokens>;
 
-TERCET_DEVICE constexpr int place(int row, int position) {
-  return position / 2 * 4 + row * 2 + position % 2;
+// A thread has two channels, its rows, of one run in each half of the chunk.
+TERCET_DEVICE int own_run(int half) { return 4 * half + lane_index() % 4; }
+
+TERCET_DEVICE constexpr int place(int half, int row, int position) {
+  return 16 * half + position / 2 * 4 + row * 2 + position % 2;
 }
 
-TERCET_DEVICE int own_block() { return lane_index() % 4; }
-
-// The sum over the lanes of earlier blocks.
-TERCET_DEVICE float sum_before(float x) {
-  float sum = 0;
-#pragma unroll
-  for (int block = 0; block < kBlocks - 1; ++block) {
-    const float other = __shfl_sync(kAllLanes, x, block, kBlocks);
-    sum += block < own_block() ? other : 0;
-  }
-  return sum;
-}
+TERCET_DEVICE float from_quad_lane(float x, int lane) { return __shfl_sync(kAllLanes, x, lane, 4); }
 
 // A square product's entry on the diagonal, in one of this thread's rows.
 TERCET_DEVICE float diagonal(const Values& square, int row) {
@@ -56,7 +50,7 @@ TERCET_DEVICE float diagonal(const Values& square, int row) {
         quad % 2 == 0 ? square[8 * warp + 6 * row] : square[8 * warp + 6 * row + 1];
     own = warp == warp_index() % 4 ? either : own;
   }
-  return __shfl_sync(kAllLanes, own, quad / 2, 4);
+  return from_quad_lane(own, quad / 2);
 }
 
 // Starts d = a b over all 128 value channels.
@@ -66,288 +60,299 @@ TERCET_DEVICE void over_values(Values& d, Operand<kDownA> a, Operand<kDownB> b) 
   multiply<T>(d, a + 1, b + 1);
 }
 
-// Turns the first warpgroup's dO R^T into dP, and the second's Y R^T into dN and dbeta.
+// Shares out dP or dN: between runs for the tensor cores, and within them in fp32.
 template <class T>
-TERCET_DEVICE void publish_scores(const BackwardParams& p, const Work& work, Values& scores,
-                                  int group, ChunkStorage& shared) {
-  const int quad = lane_index() / 4, row_block = quad / 2;
+TERCET_DEVICE void publish_scores(Values& scores, int which, ChunkStorage& shared) {
+  const int quad = lane_index() / 4, warp = warp_index() % 4, row_run = warp / 2 * 4 + quad / 2;
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int position = warp_index() % 4 * 4 + row * 2 + quad % 2;
-    const int token = row_block * kBlockTokens + position;
-    const float beta = shared.beta[token], d_beta = diagonal(scores, row) * beta_slope(p, beta);
-    if (group == 1 && own_block() == 0 && token < work.chunk.span.length()) {
-      if (p.beta_dtype == DType::kFloat32) {
-        p.d_beta.at<float>(work.chunk.span[token])[work.head] = d_beta;
-      } else {
-        p.d_beta.at<T>(work.chunk.span[token])[work.head] = static_cast<T>(d_beta);
-      }
-    }
-    auto columns = load_floats<kBlockTokens>(shared.beta + own_block() * kBlockTokens);
-    const float factor = group == 0 ? p.scale : -beta;
-    columns.transform([&](float other, int j) { return scores[place(row, j)] * other * factor; });
-    if (own_block() == row_block) store_floats(shared.near[row_block].at[group][position], columns);
-#pragma unroll
-    for (int j = 0; j < kBlockTokens; ++j) {
-      scores[place(row, j)] = own_block() < row_block ? columns[j] : 0;
-    }
+  for (int i = 0; i < 4; ++i) {
+    const int half = i / 2, row = i % 2;
+    Octet run;
+    run.transform([&](float /*old*/, int t) { return scores[place(half, row, t)]; });
+    float* near = shared.near[row_run].at[which][warp % 2 * 4 + row * 2 + quad % 2];
+    if (own_run(half) == row_run) store_floats(near, run);
   }
-  RegisterPanel::round<T>(scores).store(shared.far[group]);
+  RegisterPanel far = RegisterPanel::round<T>(scores);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    uint32_t& pair = far.steps[i / 4].pairs[i % 4];
+    pair = own_run(i / 8) < row_run ? pair : 0;
+  }
+  far.store(shared.far[which]);
   fence_proxy_async();
 }
 
-// dq, ka and kb on their way from the states' terms to the results.
+// One channel of one run.
 template <class T>
-class KeyGradients {
+class Strip {
  public:
-  TERCET_DEVICE KeyGradients(ChunkStorage& shared, int group) : shared_(shared), group_(group) {}
+  Octet q, k, decay;
+  Octet before;  // the decay from before the run to each token
+  Octet after;   // and from each token to the run's end
 
-  TERCET_DEVICE void start_state_terms() {
-    const auto state = down(shared_.state[group_][0]);
-    begin();
-    over_values<T>(dq_, state, across(shared_.d_out.halves[0]));
-    over_values<T>(ka_, state, across(shared_.solved.halves[0]));
-    over_values<T>(kb_, down(shared_.d_state[group_][0]), across(shared_.errors.halves[0]));
-    wgmma_commit();
+  TERCET_DEVICE Strip(ChunkStorage& shared, int half, int row)
+      : shared_(shared), half_(half), row_(row) {
+    q = load(shared.q);
+    k = load(shared.k);
+    decay.transform([&](float /*old*/, int t) { return gate(t); });
+    before.transform(
+        [&](float /*old*/, int t) { return t == 0 ? decay[0] : before[t - 1] * decay[t]; });
+    after[kRunTokens - 1] = 1;
+#pragma unroll
+    for (int t = kRunTokens - 1; t > 0; --t) after[t - 1] = after[t] * decay[t];
   }
 
-  TERCET_DEVICE void finish_state_terms(float scale) {
-    await(dq_, ka_, kb_);
-    const auto beta = load_floats<kBlockTokens>(shared_.beta + own_block() * kBlockTokens);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      dq_[i] *= scale;
-      ka_[i] *= -beta[own_column(i)];
-      kb_[i] *= beta[own_column(i)];
-    }
-  }
+  [[nodiscard]] TERCET_DEVICE float total() const { return before[kRunTokens - 1]; }
 
-  // Leaves dq, dk and dg in shared memory. `overlap` is the sum of S dS over the values.
-  TERCET_DEVICE void finish_chunk(const float (&overlap)[2]) {
-    const Ends ends = decay_to_ends();
-    const float first[2] = {first_gate(ends, 0, overlap[0]), first_gate(ends, 1, overlap[1])};
-    add_other_blocks(ends);
-    const Own own = load_own();  // again, for want of registers
-    note_rounding(own);
-    add_own_block(own);
+  // The operands between runs.
+  [[nodiscard]] TERCET_DEVICE Octet qe() const { return product(q, before); }
+  [[nodiscard]] TERCET_DEVICE Octet ke() const { return product(k, before); }
+  [[nodiscard]] TERCET_DEVICE Octet kf() const { return product(k, after); }
 
-    RegisterPanel::round<T>(dq_).template store<true>(shared_.q.halves[group_]);
-    RegisterPanel::round<T>(kb_).template store<true>(shared_.k.halves[group_]);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float before[kBlockTokens + 1] = {};
-#pragma unroll
-      for (int t = 0; t < kBlockTokens; ++t) before[t + 1] = before[t] + ka_[place(row, t)];
-      const float start = first[row] - sum_before(before[kBlockTokens]);
-#pragma unroll
-      for (int t = 0; t < kBlockTokens; ++t) gate(place(row, t)) = start - before[t];
-    }
-  }
-
- private:
-  struct Own {
-    RegisterPanel q, k;
-    Values decays;
-
-    // Calls visit(i, decay from before the block to the token, decay from it to the block's end),
-    // and returns the decay over the block.
-    template <class Visit>
-    TERCET_DEVICE float for_each(int row, Visit visit) const {
-      float after[kBlockTokens], before = 1;
-      after[kBlockTokens - 1] = 1;
-#pragma unroll
-      for (int t = kBlockTokens - 1; t > 0; --t) after[t - 1] = after[t] * decays[place(row, t)];
-#pragma unroll
-      for (int t = 0; t < kBlockTokens; ++t) {
-        before *= decays[place(row, t)];
-        visit(place(row, t), before, after[t]);
-      }
-      return before;
-    }
-  };
-
-  // The block's Qe, Ke and Kf, and every block's decay.
-  struct Ends {
-    RegisterPanel qe, ke, kf;
-    float decay[kBlocks][2];
-  };
-
-  [[nodiscard]] TERCET_DEVICE float& gate(int i) const {
-    const int channel = warp_index() * 16 + fragment_row(lane_index(), i);
-    return shared_.gates[own_block()].at[own_column(i)][channel];
-  }
-
-  [[nodiscard]] TERCET_DEVICE Own load_own() const {
-    Own own{RegisterPanel::load<true>(shared_.q.halves[group_]),
-            RegisterPanel::load<true>(shared_.k.halves[group_])};
-#pragma unroll
-    for (int i = 0; i < 32; ++i) own.decays[i] = gate(i);
+  [[nodiscard]] TERCET_DEVICE Octet of(const Values& values) const {
+    Octet own;
+    own.transform([&](float /*old*/, int t) {
+      const float first = row_ == 0 ? values[place(0, 0, t)] : values[place(0, 1, t)];
+      const float second = row_ == 0 ? values[place(1, 0, t)] : values[place(1, 1, t)];
+      return half_ == 0 ? first : second;
+    });
     return own;
   }
 
-  [[nodiscard]] TERCET_DEVICE Ends decay_to_ends() const {
-    const Own own = load_own();
-    Values qe, ke, kf;
-    Ends ends;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float total = own.for_each(row, [&](int i, float before, float after) {
-        qe[i] = own.q.template at<T>(i) * before;
-        ke[i] = own.k.template at<T>(i) * before;
-        kf[i] = own.k.template at<T>(i) * after;
-      });
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        ends.decay[block][row] = __shfl_sync(kAllLanes, total, block, kBlocks);
-      }
-    }
-    ends.qe = RegisterPanel::round<T>(qe);
-    ends.ke = RegisterPanel::round<T>(ke);
-    ends.kf = RegisterPanel::round<T>(kf);
-    return ends;
+  [[nodiscard]] TERCET_DEVICE float& gate(int position) const {
+    const int channel = warp_index() * 16 + row_ * 8 + lane_index() / 4;
+    return shared_.gates[own_run(half_)].at[position][channel];
   }
 
-  // dg_0: everything that the entering state does passes the first token's gate.
-  [[nodiscard]] TERCET_DEVICE float first_gate(const Ends& ends, int row, float overlap) const {
-    float reads = 0;
-#pragma unroll
-    for (int t = 0; t < kBlockTokens; ++t) {
-      const int i = place(row, t);
-      reads += ends.qe.template at<T>(i) * dq_[i] + ends.ke.template at<T>(i) * ka_[i];
-    }
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      reads *= block < own_block() ? ends.decay[block][row] : 1;
-      overlap *= ends.decay[block][row];
-    }
-    return sum_lanes<kBlocks>(reads) + overlap;
+  TERCET_DEVICE void store(const Octet& x, TokenTile& to) const {
+    const uint4 bits = narrow<T>(x);
+    stmatrix<true>(address(to), {bits.x, bits.y, bits.z, bits.w});
   }
 
-  static TERCET_DEVICE RegisterPanel only_block(int block, RegisterPanel panel) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      uint32_t& pair = panel.steps[i / 4].pairs[i % 4];
-      pair = own_block() == block ? pair : 0;
-    }
-    return panel;
+ private:
+  static TERCET_DEVICE Octet product(Octet a, const Octet& b) {
+    a.transform([&](float x, int t) { return x * b[t]; });
+    return a;
   }
 
-  // Brings dq and ka to the start of their block, and kb to its end.
-  TERCET_DEVICE void add_other_blocks(const Ends& ends) {
-#pragma unroll
-    for (int earlier = 0; earlier < kBlocks - 1; ++earlier) {
-      const int later = kBlocks - 1 - earlier;
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const float forwards = own_block() > earlier ? ends.decay[earlier][own_row(i)] : 1;
-        dq_[i] *= forwards;
-        ka_[i] *= forwards;
-        kb_[i] *= own_block() < later ? ends.decay[later][own_row(i)] : 1;
-      }
-      RegisterPanel kf = only_block(earlier, ends.kf);
-      RegisterPanel qe = only_block(later, ends.qe), ke = only_block(later, ends.ke);
-      begin(dq_, ka_, kb_, kf, qe, ke);
-      multiply<T>(dq_, kf, across(shared_.far[0]));
-      multiply<T>(ka_, kf, across(shared_.far[1]));
-      multiply<T>(kb_, qe, down(shared_.far[0]));
-      multiply<T>(kb_, ke, down(shared_.far[1]));
-      finish(dq_, ka_, kb_);
-    }
+  [[nodiscard]] TERCET_DEVICE uint32_t address(TokenTile& tile) const {
+    Panel& panel = tile.halves[warp_index() / 4];
+    return shared_address(&panel.chunk(32 * half_ + lane_index(), warp_index() % 4 * 2 + row_));
   }
 
-  // What the operands' rounding adds to each token's term of dg. It waits in the decay's place.
-  TERCET_DEVICE void note_rounding(const Own& own) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      own.for_each(row, [&](int i, float before, float after) {
-        const float q = own.q.template at<T>(i), k = own.k.template at<T>(i);
-        const float3 exact{q * before, k * before, k * after};
-        const float2 reads = unpack<T>(pack<T>(exact.x, exact.y));
-        const float write = unpack<T>(pack<T>(0, exact.z)).y;
-        gate(i) = (reads.x - exact.x) * dq_[i] + (reads.y - exact.y) * ka_[i] -
-                  (write - exact.z) * kb_[i];
-      });
-    }
-    __syncwarp();
-  }
-
-  // Ends with dk in kb, and each token's term of dg in ka.
-  TERCET_DEVICE void add_own_block(const Own& own) {
-    const NearScores& near = shared_.near[own_block()];
-#pragma unroll
-    for (int t = kBlockTokens - 1; t >= 0; --t) {
-      const auto dp = load_floats<kBlockTokens>(near.at[0][t]);
-      const auto dn = load_floats<kBlockTokens>(near.at[1][t]);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const int i = place(row, t);
-        const float q = own.q.template at<T>(i), k = own.k.template at<T>(i);
-        float dq = dq_[i] * own.decays[place(row, 0)], ka = ka_[i] * own.decays[place(row, 0)];
-#pragma unroll
-        for (int u = 0; u < t; ++u) {
-          const int j = place(row, u);
-          const float key = own.k.template at<T>(j), next_decay = own.decays[place(row, u + 1)];
-          dq = (dq + dp[u] * key) * next_decay;
-          ka = (ka + dn[u] * key) * next_decay;
-          kb_[j] = (kb_[j] + dp[u] * q + dn[u] * k) * own.decays[i];
-        }
-        ka_[i] = gate(i) + q * dq + k * (ka - kb_[i]);
-        dq_[i] = dq + dp[t] * k;
-        kb_[i] += ka + dp[t] * q;
-      }
-    }
+  [[nodiscard]] TERCET_DEVICE Octet load(TokenTile& from) const {
+    const Fragment f = ldmatrix<true>(address(from));
+    return widen<T, kRunTokens>({f.pairs[0], f.pairs[1], f.pairs[2], f.pairs[3]});
   }
 
   ChunkStorage& shared_;
-  int group_;
-  Values dq_, ka_, kb_;
+  int half_, row_;
 };
+
+// Half of a chunk's Qe, Ke or Kf, as the left operand of two steps.
+template <class T>
+struct HalfOperand {
+  Fragment steps[2];
+
+  TERCET_DEVICE void set_row(int row, const Octet& x) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      steps[i / 2].pairs[i % 2 * 2 + row] = pack<T>(x[2 * i], x[2 * i + 1]);
+  }
+
+  // Zero outside the run of one lane in each quad.
+  [[nodiscard]] TERCET_DEVICE HalfOperand only(int quad_lane) const {
+    HalfOperand run;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      run.steps[i / 4].pairs[i % 4] = lane_index() % 4 == quad_lane ? steps[i / 4].pairs[i % 4] : 0;
+    }
+    return run;
+  }
+
+  template <bool kDown>
+  TERCET_DEVICE void multiply(Values& d, Operand<kDown> scores, int half) const {
+    wgmma<T, true, kDown>(d, steps[0], scores.step(2 * half));
+    wgmma<T, true, kDown>(d, steps[1], scores.step(2 * half + 1));
+  }
+
+  friend TERCET_DEVICE void pin(HalfOperand& operand) {
+    gpu::pin(operand.steps[0].pairs);
+    gpu::pin(operand.steps[1].pairs);
+  }
+};
+
+// dq, ka and kb, on their way from the states' terms to the results.
+struct KeyGradients {
+  Values dq, ka, kb;
+};
+
+template <class T>
+TERCET_DEVICE Octet rounded(const Octet& x) {
+  return widen<T, kRunTokens>(narrow<T>(x));
+}
+
+// dg_0 of each row, from the sum of S dS over the values: all that the entering state does passes
+// the first token's gate.
+template <class T>
+TERCET_DEVICE float2 first_gates(const KeyGradients& d, float2 sums, ChunkStorage& shared) {
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const Strip<T> strip(shared, 1 - i / 2, i % 2);
+    const float reads =
+        rounded<T>(strip.qe()).dot(strip.of(d.dq)) + rounded<T>(strip.ke()).dot(strip.of(d.ka));
+    float sum = sums.x;
+#pragma unroll
+    for (int lane = 3; lane >= 0; --lane) sum = from_quad_lane(reads + strip.total() * sum, lane);
+    sums = {sums.y, sum};
+  }
+  return sums;
+}
+
+// Brings dq and ka to the start of their run, and kb to its end.
+template <class T>
+TERCET_DEVICE void add_other_runs(KeyGradients& d, ChunkStorage& shared) {
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    HalfOperand<T> kf, qe, ke;
+    float earlier_total[2], later_total[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Strip<T> earlier(shared, half, row), later(shared, 1 - half, row);
+      kf.set_row(row, earlier.kf());
+      qe.set_row(row, later.qe());
+      ke.set_row(row, later.ke());
+      earlier_total[row] = earlier.total();
+      later_total[row] = later.total();
+    }
+#pragma unroll 1
+    for (int lane = 0; lane < 4 - half; ++lane) {
+      const int earlier = 4 * half + lane, later = kRuns - 1 - earlier;
+      const float forwards[2] = {from_quad_lane(earlier_total[0], lane),
+                                 from_quad_lane(earlier_total[1], lane)};
+      const float backwards[2] = {from_quad_lane(later_total[0], 3 - lane),
+                                  from_quad_lane(later_total[1], 3 - lane)};
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const float factor = own_run(i / 16) > earlier ? forwards[own_row(i)] : 1;
+        d.dq[i] *= factor;
+        d.ka[i] *= factor;
+        d.kb[i] *= own_run(i / 16) < later ? backwards[own_row(i)] : 1;
+      }
+      HalfOperand<T> keys = kf.only(lane), queries = qe.only(3 - lane), readers = ke.only(3 - lane);
+      begin(d.dq, d.ka, d.kb, keys, queries, readers);
+      keys.multiply(d.dq, across(shared.far[0]), half);
+      keys.multiply(d.ka, across(shared.far[1]), half);
+      queries.multiply(d.kb, down(shared.far[0]), 1 - half);
+      readers.multiply(d.kb, down(shared.far[1]), 1 - half);
+      finish(d.dq, d.ka, d.kb);
+    }
+  }
+}
+
+// Leaves dq, dk and dg in shared memory. `starts` is each row's dg at the chunk's first token.
+template <class T>
+TERCET_DEVICE void add_own_runs(const KeyGradients& d, float2 starts, ChunkStorage& shared) {
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const Strip<T> strip(shared, i / 2, i % 2);
+    const Octet &q = strip.q, &k = strip.k, &decay = strip.decay;
+    Octet dq = strip.of(d.dq), ka = strip.of(d.ka), kb = strip.of(d.kb);
+
+    // Each token's term of dg. It starts as what the operands' rounding adds.
+    const Octet qe = strip.qe(), ke = strip.ke(), kf = strip.kf();
+    const Octet used_qe = rounded<T>(qe), used_ke = rounded<T>(ke), used_kf = rounded<T>(kf);
+    Octet terms;
+    terms.transform([&](float /*old*/, int t) {
+      return (used_qe[t] - qe[t]) * dq[t] + (used_ke[t] - ke[t]) * ka[t] -
+             (used_kf[t] - kf[t]) * kb[t];
+    });
+
+    const RunScores& near = shared.near[own_run(i / 2)];
+#pragma unroll
+    for (int t = kRunTokens - 1; t >= 0; --t) {
+      const Octet dp = load_floats<kRunTokens>(near.at[0][t]),
+                  dn = load_floats<kRunTokens>(near.at[1][t]);
+      dq[t] *= decay[0];
+      ka[t] *= decay[0];
+#pragma unroll
+      for (int u = 0; u < t; ++u) {
+        dq[t] = (dq[t] + dp[u] * k[u]) * decay[u + 1];
+        ka[t] = (ka[t] + dn[u] * k[u]) * decay[u + 1];
+        kb[u] = (kb[u] + dp[u] * q[t] + dn[u] * k[t]) * decay[t];
+      }
+      terms[t] += q[t] * dq[t] + k[t] * (ka[t] - kb[t]);
+      dq[t] += dp[t] * k[t];
+      kb[t] += ka[t] + dp[t] * q[t];
+    }
+    strip.store(dq, shared.q);
+    strip.store(kb, shared.k);
+
+    terms.transform([&](float term, int t) { return t == 0 ? term : terms[t - 1] + term; });
+    float next = starts.x, start = next;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      next -= from_quad_lane(terms[kRunTokens - 1], lane);
+      start = lane < lane_index() % 4 ? next : start;
+    }
+#pragma unroll
+    for (int t = 0; t < kRunTokens; ++t) strip.gate(t) = t == 0 ? start : start - terms[t - 1];
+    starts = {starts.y, next};
+  }
+}
 
 template <class T>
 __global__ void __launch_bounds__(kChunkThreads, 1)
     chunk_gradients(const __grid_constant__ BackwardParams p,
-                    const __grid_constant__ GradientScratch scratch) {
+                    const __grid_constant__ GradientScratch scratch,
+                    const __grid_constant__ TokenTensors tensors) {
   auto& shared = shared_storage<ChunkStorage>();
   const int group = warpgroup_index();
-  const auto rows = [&](const Work& work) { return ChunkRows<T>(p, scratch, work, shared); };
-  const auto look_ahead = [&](int64_t item, Work& to) {
-    const Work next = Work::from(p, item);
-    if (thread_index() == 0) to = next;
-    if (next.chunk) rows(next).fetch();
+  const auto rows = [&](const Work& work) { return ChunkRows<T>(p, tensors, work, shared); };
+  const auto fetch = [&](const Work& work) {
+    return work.tokens.length() > 0 ? rows(work).fetch() : 0;
+  };
+  const auto publish_beta = [&](float raw) {
+    if (thread_index() < kChunkTokens) shared.beta[thread_index()] = activate_beta(p, raw);
+    __syncthreads();
   };
 
-  look_ahead(block_index(), shared.work[0]);
+  if (warp_index() == 0) shared.work[0].find(p, scratch, tensors, block_index());
   __syncthreads();
-  for (int turn = 0; shared.work[turn].chunk; turn ^= 1) {
-    const Work& work = shared.work[turn];
-    const auto raw = rows(work).read();
+  publish_beta(fetch(shared.work[0]));
+  for (int turn = 0; shared.work[turn].tokens.length() > 0; turn ^= 1) {
+    Work &work = shared.work[turn], &next = shared.work[turn ^ 1];
     cp_async_wait<0>();
+    rows(work).apply_beta();
     fence_proxy_async();
     __syncthreads();
 
+    // The first warpgroup's scores are dP, and the second's dN.
     Values scores, states;
+    KeyGradients d;
+    const auto state = down(shared.states[0][group][0]), d_state = down(shared.states[1][group][0]);
+    const auto d_out = across(shared.d_out.halves[0]), updates = across(shared.updates.halves[0]);
+    const auto d_values = across(shared.d_values.halves[0]);
     begin();
-    over_values<T>(scores, across((group == 0 ? shared.d_out : shared.solved).halves[0]),
-                   across(shared.errors.halves[0]));
-    over_values<T>(states, down(shared.state[group][0]), down(shared.d_state[group][0]));
+    over_values<T>(scores, group == 0 ? d_out : d_values, updates);
+    over_values<T>(states, state, d_state);
+    over_values<T>(d.dq, state, d_out);
+    over_values<T>(d.ka, state, d_values);
+    over_values<T>(d.kb, d_state, updates);
     wgmma_commit();
-    rows(work).activate(raw);
-    await(scores, states);
-    const float overlap[2] = {diagonal(states, 0), diagonal(states, 1)};
-    KeyGradients<T> gradients(shared, group);
-    gradients.start_state_terms();
-    __syncthreads();  // beta is there
+    if (uniform(warp_index()) == 0) next.find(p, scratch, tensors, int64_t{work.item} + gridDim.x);
+    rows(work).activate();
+    await(scores, states, d.dq, d.ka, d.kb);
+    publish_scores<T>(scores, group, shared);
+    const float2 overlaps{diagonal(states, 0), diagonal(states, 1)};
+    __syncthreads();  // also, the first products' operands are free
 
-    publish_scores<T>(p, work, scores, group, shared);
-    rows(work).write_dv();
-    gradients.finish_state_terms(p.scale);
-    __syncthreads();  // the scores are there, and the first products' operands are free
-
-    look_ahead(int64_t{work.item} + gridDim.x, shared.work[turn ^ 1]);
-    gradients.finish_chunk(overlap);
-    const auto raw_again = rows(work).read();
-    __syncthreads();
-    rows(work).write_gradients(raw_again);
+    const float next_beta = fetch(next);
+    const float2 starts = first_gates<T>(d, overlaps, shared);
+    add_other_runs<T>(d, shared);
+    add_own_runs<T>(d, starts, shared);
+    publish_beta(next_beta);
+    rows(work).write_gradients(scratch.sums);
   }
 }
 
@@ -357,7 +362,7 @@ void gradients(const BackwardParams& p, const GradientScratch& scratch, const La
   const int blocks = std::min(Checkpoints::chunks(p).count() * p.heads, launch.multiprocessors());
   gpu::with_half_type(p.dtype, [&]<class T>() {
     gpu::enqueue(launch, chunk_gradients<T>, {blocks, kChunkThreads, sizeof(ChunkStorage)}, p,
-                 scratch);
+                 scratch, TokenTensors(p, scratch));
   });
 }
 

@@ -12,22 +12,32 @@ namespace {
 // A sweep keeps one SM busy for each head and document. With too few of those, documents are cut
 // into segments, at the price of two more passes. This picks the length with the least expected
 // time, counted in the time that a sweep takes for one chunk.
-int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
-  constexpr int kMostSegments = 32, kLaunchTime = 3, kSkipsPerChunkTime = 2;
-  const Tokens tokens = p.documents.tokens;
-  const int chunks = std::max(ceil_div(tokens.length, kChunkTokens), 1);
+int segment_tokens(const Inputs& p, const Sweeps& sweeps, int multiprocessors) {
+  constexpr int kMostSegments = 32, kLaunchTime = 3, kSkipsPerChunkTime = 4;
+  const int chunks = std::max(ceil_div(p.documents.tokens.length, kChunkTokens), 1);
+  const auto reverse = std::count_if(sweeps.list, sweeps.list + sweeps.count,
+                                     [](const Sweep& each) { return each.mode == Mode::kReverse; });
+  const auto forward = sweeps.count - reverse;
   const auto waves = [&](int64_t blocks_per_head) {
     return ceil_div<int64_t>(blocks_per_head * p.heads, multiprocessors);
   };
+  // A pass with these blocks for each head and batch row. sweep() says when directions mix.
+  const auto pass_time = [&](int64_t forward_blocks, int64_t reverse_blocks, int length) {
+    const int batch = p.documents.tokens.batch;
+    const int64_t apart = waves(batch * forward_blocks) + waves(batch * reverse_blocks);
+    const bool mixed = apart == 2 && waves(batch * (forward_blocks + reverse_blocks)) == 1;
+    return mixed ? 3 * length / 2 : apart * length;
+  };
+
   int best = chunks;
-  int64_t least = waves(int64_t{tokens.batch} * sweeps) * chunks;
+  int64_t least = pass_time(forward, reverse, chunks);
   for (int wanted = 2; wanted <= std::min(kMostSegments, chunks); ++wanted) {
-    const int length = ceil_div(chunks, wanted);
-    const int64_t segments = ceil_div(chunks, length);
-    const int64_t summaries = waves(tokens.batch * (sweeps * (segments - 1) + segments - 2));
-    const int64_t skips = waves(int64_t{p.documents.count} * (sweeps + 1)) / kSkipsPerChunkTime;
-    const int64_t time = (summaries + waves(tokens.batch * sweeps * segments)) * length + skips +
-                         segments + 2 * kLaunchTime;
+    const int length = ceil_div(chunks, wanted), segments = ceil_div(chunks, length);
+    const int64_t skips = waves(int64_t{p.documents.count} * (sweeps.count + 1));
+    const int64_t time =
+        pass_time(forward * (segments - 1) + segments - 2, reverse * (segments - 1), length) +
+        pass_time(forward * segments, reverse * segments, length) + skips / kSkipsPerChunkTime +
+        segments + 2 * kLaunchTime;
     if (time < least) {
       least = time;
       best = length;
@@ -39,7 +49,7 @@ int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
 // Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
 void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
   if (sweeps.count == 0) return;
-  sweeps.segments = {p.documents, segment_tokens(p, sweeps.count, launch.multiprocessors())};
+  sweeps.segments = {p.documents, segment_tokens(p, sweeps, launch.multiprocessors())};
   const int64_t most_blocks = int64_t{Checkpoints::chunks(p).count()} * p.heads * Sweeps::kMost;
   if (most_blocks > std::numeric_limits<int32_t>::max()) {
     throw Error("kda: sm90 must have under 2^29 heads over all chunks and documents, got " +

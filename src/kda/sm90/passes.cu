@@ -10,43 +10,43 @@ using namespace gpu;
 
 constexpr int kChainColumns = 8;
 constexpr int kChainParts = kWidth / kChainColumns;
+constexpr int kChainThreads = kWidth * kChainColumns;
 
 // state[next cut] += M state[cut] along a batch row, in fp32; in reverse with M^T. A block takes
-// some columns of one head's state, and a thread one row of them.
-__global__ void __launch_bounds__(kWidth)
+// eight columns of one head's state. Eight lanes share a row's products, and end with a column
+// each.
+__global__ void __launch_bounds__(kChainThreads)
     chain_segments(const __grid_constant__ Sweeps sweeps, int heads) {
-  alignas(16) __shared__ Octet entering[kWidth];
-  const int row = thread_index(), first_column = block_index() % kChainParts * kChainColumns;
+  alignas(16) __shared__ float entering[kWidth][kChainColumns + 4];
+  const int row = thread_index() / kChainColumns, own = thread_index() % kChainColumns;
+  const int column = block_index() % kChainParts * kChainColumns + own;
   const int head = block_index() / kChainParts % heads, rest = block_index() / kChainParts / heads;
   const Sweep& sweep = sweeps.list[rest % (sweeps.count - 1)];
   const States& transitions = sweeps.list[sweeps.count - 1].cuts;
   const bool reverse = sweep.mode == Mode::kReverse;
-  const int64_t stride = reverse ? transitions.key_stride : transitions.value_stride;
   const int cuts = sweeps.segments.cuts() / sweeps.segments.documents.tokens.batch;
 
   for (int step = 0; step < cuts - 1; ++step) {
     const int cut = rest / (sweeps.count - 1) * cuts + (reverse ? cuts - 2 - step : step);
     if (sweeps.joined[cut] == 0) continue;
-    const auto element = [&](bool leaving, int column) -> float& {
-      return sweep.cuts.at(cut + int{leaving != reverse}, head, row, first_column + column);
-    };
-    Octet sums{};
-    sums.transform([&](float /*old*/, int column) { return element(true, column); });
+    Floats<kWidth / kChainColumns> weights;
+    const float* first = &transitions.at(cut, head, reverse ? own : row, reverse ? row : own);
+    weights.transform([&](float /*old*/, int i) {  // M's columns are contiguous
+      return reverse ? first[i * kChainColumns] : first[i * kChainColumns * kWidth];
+    });
+    float& leaving = sweep.cuts.at(reverse ? cut : cut + 1, head, row, column);
+    const float added = leaving, given = sweep.cuts.at(reverse ? cut + 1 : cut, head, row, column);
     __syncthreads();
-    entering[row].transform([&](float /*old*/, int column) { return element(false, column); });
+    entering[row][own] = given;
     __syncthreads();
-    const float* weights = &transitions.at(cut, head, reverse ? 0 : row, reverse ? row : 0);
-    float own[kWidth];
+    Octet sums;
 #pragma unroll
-    for (int other = 0; other < kWidth; ++other) own[other] = weights[other * stride];
-    pin(own);  // all in flight at once
-#pragma unroll
-    for (int other = 0; other < kWidth; ++other) {
-      sums.transform(
-          [&](float sum, int column) { return sum + own[other] * entering[other][column]; });
+    for (int i = 0; i < kWidth / kChainColumns; ++i) {
+      const Octet other = load_floats<kChainColumns>(entering[i * kChainColumns + own]);
+      sums.transform([&](float sum, int j) { return sum + weights[i] * other[j]; });
     }
-#pragma unroll
-    for (int column = 0; column < kChainColumns; ++column) element(true, column) = sums[column];
+    sum_and_spread<kChainColumns / 2, 1, kChainColumns>(sums.values);
+    leaving = added + sums[0];
   }
 }
 
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarpThreads)
 
 void chain(const Inputs& p, const Sweeps& summaries, const Launch& launch) {
   const int64_t states = int64_t{p.documents.tokens.batch} * (summaries.count - 1) * p.heads;
-  gpu::enqueue(launch, chain_segments, {states * kChainParts, kWidth}, summaries, p.heads);
+  gpu::enqueue(launch, chain_segments, {states * kChainParts, kChainThreads}, summaries, p.heads);
 }
 
 void sum_gradients(const BackwardParams& p, const GradientScratch& scratch, const Launch& launch) {

@@ -107,22 +107,6 @@ TERCET_DEVICE void load_block(const Inputs& p, const Job& job, Span tokens, Stag
   cp_async_commit();
 }
 
-template <class T, Mode kMode>
-TERCET_DEVICE void prefetch_block(const Inputs& p, const Job& job, Span tokens) {
-  const int lane = fresh_lane(), token = lane / 2, channel = lane % 2 * (kWidth / 2);
-  if (token >= tokens.length()) return;
-  const Token at = tokens[token];
-  prefetch_line(p.k.at<T>(at, job.key_head) + channel);
-  if (kMode != Mode::kForward) prefetch_line(p.q.at<T>(at, job.key_head) + channel);
-  if (job.sweep.values) prefetch_line(job.sweep.values.at<T>(at, job.head) + channel);
-  if (p.gate_dtype == DType::kFloat32) {
-    prefetch_line(p.g.at<float>(at, job.head) + channel);
-    prefetch_line(p.g.at<float>(at, job.head) + channel + kWidth / 4);
-  } else {
-    prefetch_line(p.g.at<T>(at, job.head) + channel);
-  }
-}
-
 // A lane takes four channels of every token.
 template <class T>
 TERCET_DEVICE void find_decays(const Inputs& p, const HeadGate& gate, const Quartet& shifts,
@@ -158,8 +142,6 @@ TERCET_DEVICE void prepare_blocks(const Inputs& p, const Job& job, Storage<T>& s
     const Span tokens = job.tokens<kMode>(step);
     load_block<T, kMode>(p, job, tokens, stage);
     const float beta = lane < tokens.length() ? raw_beta<T>(p, tokens[lane], job.head) : 0;
-    if (step + kStages < job.steps())
-      prefetch_block<T, kMode>(p, job, job.tokens<kMode>(step + kStages));
     if (lane < kBlockTokens) stage.beta[lane] = activate_beta(p, beta);
     cp_async_wait<0>();
     __syncwarp();
@@ -285,10 +267,16 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, Storage<T>& shared, St
     float solved[8] = {}, weighted[8];
     multiply_square<T>(solved, round_fragment<T>(read),
                        stage.inverse.template fragment<!kReverse>());
+    const Fragment results = round_fragment<T>(solved);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      // The gradient kernel scales the rounded results, and must find what the state was given.
+      const float2 kept = unpack<T>(results.pairs[i / 2]);
       const float beta = stage.beta[fragment_column(lane_index(), i)];
-      weighted[i] = solved[i] * (kReverse ? -beta : beta);
+      weighted[i] = (kOutput      ? solved[i]
+                     : i % 2 == 0 ? kept.x
+                                  : kept.y) *
+                    (kReverse ? -beta : beta);
     }
     Fragment update = round_fragment<T>(weighted);
     if constexpr (kOutput)
@@ -299,7 +287,7 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, Storage<T>& shared, St
     if (kReverse) wgmma<T, true, true>(state.values, values, tiles.step(kQueries));
     wgmma<T, true, true>(state.values, update, tiles.step(kReverse ? kKeys : kEndKeys));
     wgmma_commit();
-    stmatrix<true>(place, round_fragment<T>(kOutput ? read + 8 : solved));
+    stmatrix<true>(place, kOutput ? round_fragment<T>(read + 8) : results);
     await(state.values);
     stage.empty.arrive();
   }
@@ -348,10 +336,23 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void sweep(const Inputs& p, const Sweeps& sweeps, const Launch& launch) {
-  const int64_t blocks = int64_t{sweeps.segments.count()} * p.heads * sweeps.count;
-  gpu::with_half_type(p.dtype, [&]<class T>() {
-    gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(Storage<T>)}, p, sweeps);
-  });
+  const auto start = [&](const Sweeps& part) {
+    const int64_t blocks = int64_t{part.segments.count()} * p.heads * part.count;
+    gpu::with_half_type(p.dtype, [&]<class T>() {
+      gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(Storage<T>)}, p, part);
+    });
+  };
+  // Neighbouring SMs share an instruction cache that holds one direction's code. So directions run
+  // together only if that lets both finish in one wave.
+  const int64_t rows = p.documents.tokens.batch + sweeps.segments.cuts();
+  if (rows * p.heads * sweeps.count <= launch.multiprocessors()) return start(sweeps);
+  for (const bool reverse : {true, false}) {
+    Sweeps part{sweeps.segments, sweeps.joined};
+    for (int i = 0; i < sweeps.count; ++i) {
+      if ((sweeps.list[i].mode == Mode::kReverse) == reverse) part.add(sweeps.list[i]);
+    }
+    start(part);
+  }
 }
 
 }  // namespace tercet::kda::sm90
