@@ -144,10 +144,11 @@ def test_a_hang_is_cut_short():
 def test_a_row_shows_rates_the_tighter_ceiling_and_the_fastest_form():
     def row(status):
         sizes = {"peak_bytes": 2**30, "flops": 800 * 10**9, "traffic_bytes": 4500 * 10**6}
+        sizes["unqueued_seconds"] = 2.5e-3
         ours = Measurement("tercet", "", status, "why", "sm90", {"out": 2e-3}, 2e-3, **sizes)
         peers = [Measurement("eager", "", "ok", seconds=seconds) for seconds in (9e-3, 3e-3)]
         return tables.row(Result("case", "", "", "forward", "cuda", [ours, *peers]), CEILINGS)
 
-    figures = "case sm90 2.00 ms 400 2250 75% 1.00 GiB 2e-03"
+    figures = "case sm90 2.00 ms 2.50 ms 400 2250 75% 1.00 GiB 2e-03"
     assert " ".join(row("ok").split()) == f"{figures} 1.50x eager"
     assert " ".join(row("failed").split()) == f"{figures} FAILED tercet: why"

@@ -47,7 +47,9 @@ def results(output, x, parameters):
 
 def run(layer, x, *args, call=None):
     x = x.detach().requires_grad_()
-    return results((layer if call is None else call)(x, *args)[0], x, dict(layer.named_parameters()))
+    return results(
+        (layer if call is None else call)(x, *args)[0], x, dict(layer.named_parameters())
+    )
 
 
 def formula(layer, x, offsets=None):

@@ -11,6 +11,7 @@ from support.kda import (
     TOKENS,
     assert_kda_accurate,
     check_kda,
+    expected_kda,
     kda_inputs,
     run_kda,
     tokens_of,

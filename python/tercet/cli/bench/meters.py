@@ -17,6 +17,7 @@ Call = Callable[[], object]
 
 _BUDGET_SECONDS = {"cuda": 0.15, "cpu": 0.3}  # for the timed calls; warming up takes a fifth more
 _MIN_REPEATS, _MAX_REPEATS = 3, 200
+_CLOCKS_PER_SECOND = 2e9
 _FLUSH_BYTES = 2**28  # several times any card's L2
 
 
@@ -25,17 +26,22 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
-def median_seconds(call: Call, device: torch.device, *, host: bool = False) -> float:
-    """The median time of a call that has run before: on the device or, if ``host``, to return."""
+def median_seconds(
+    call: Call, device: torch.device, *, host: bool = False, queued: bool = True
+) -> float:
+    """The median time of a call that has run before: on the device or, if ``host``, to return.
+
+    A ``queued`` call is issued while the GPU is still busy, so it never waits for the host.
+    """
     start = time.perf_counter()
-    _host_seconds(call, device)
+    issue_seconds = _host_seconds(call, device)
     estimate = time.perf_counter() - start
     repeats = math.ceil(_BUDGET_SECONDS[device.type] / estimate)
     repeats = min(max(repeats, _MIN_REPEATS), _MAX_REPEATS)
     for _ in range(repeats // 5):
         call()
     if device.type == "cuda" and not host:
-        return statistics.median(_event_seconds(call, repeats))
+        return statistics.median(_event_seconds(call, repeats, 2 * issue_seconds * queued))
     synchronize(device)
     return statistics.median(_host_seconds(call, device) for _ in range(repeats))
 
@@ -85,10 +91,12 @@ def _host_seconds(call: Call, device: torch.device) -> float:
     return seconds
 
 
-def _event_seconds(call: Call, repeats: int) -> list[float]:
+def _event_seconds(call: Call, repeats: int, lead_seconds: float) -> list[float]:
     cache = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
+        if lead_seconds:
+            torch.cuda._sleep(int(lead_seconds * _CLOCKS_PER_SECOND))
         cache.zero_()
         start.record()
         call()

@@ -32,6 +32,7 @@ class Measurement:
     peak_bytes: int | None = None
     flops: int | None = None
     traffic_bytes: int | None = None
+    unqueued_seconds: float | None = None
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,9 @@ def measure(case: Case, contender: Contender) -> Measurement:
             call = _timed_call(problem, forward, case.passes)
             peak_bytes = meters.peak_bytes(call, device)
             seconds = meters.median_seconds(call, device, host=case.host_time)
+            unqueued = None
+            if device.type == "cuda" and not case.host_time:
+                unqueued = meters.median_seconds(call, device, queued=False)
             repeats = not contender.deterministic or all(map(torch.equal, call(), call()))
 
     faults = [
@@ -56,6 +59,7 @@ def measure(case: Case, contender: Contender) -> Measurement:
             name: error if math.isfinite(error) else None for name, (error, _) in checks.items()
         },
         seconds=seconds,
+        unqueued_seconds=unqueued,
         peak_bytes=peak_bytes,
         flops=None if case.host_time else problem.flops(case.passes),
         traffic_bytes=None if case.host_time else problem.traffic_bytes(case.passes),

@@ -13,6 +13,7 @@ _COLUMNS = {
     "case": "<27",
     "backend": "<7",
     "time": ">8",
+    "unqueued": ">8",
     "TFLOPS": ">6",
     "GB/s": ">6",
     "ceiling": ">7",
@@ -64,8 +65,9 @@ def markdown(run: Run) -> str:
 def _cells(result: Result, ceilings: Ceilings | None) -> list[str]:
     ours, *peers = result.measurements
     cells = dict.fromkeys(_COLUMNS, "-") | {"case": result.name, "backend": ours.backend or "-"}
-    if ours.seconds:
-        cells["time"] = _scaled(ours.seconds * 1e6, 1000, ("us", "ms", "s"))
+    for column, seconds in (("time", ours.seconds), ("unqueued", ours.unqueued_seconds)):
+        if seconds:
+            cells[column] = _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
     if ours.seconds and ours.flops and ours.traffic_bytes:
         flop_rate, byte_rate = ours.flops / ours.seconds, ours.traffic_bytes / ours.seconds
         cells["TFLOPS"], cells["GB/s"] = _figure(flop_rate / 1e12), _figure(byte_rate / 1e9)
