@@ -5,21 +5,36 @@ It computes in float64 for float64 inputs and in fp32 otherwise; autograd suppli
 """
 
 from tercet.reference.attention import attention_target, sparse_attention
+from tercet.reference.dense import attention_statistics, index_statistics
+from tercet.reference.dsa import dsa
 from tercet.reference.indexer import index_scores, index_topk, indexer_loss
+from tercet.reference.kda import kda, kda_step, kda_summary
+from tercet.reference.kda_layer import causal_conv, gated_rms_norm
 from tercet.reference.masks import key_ranges
+from tercet.reference.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from tercet.reference.quantize import quantize_fp8
+from tercet.reference.sinks import sink_attention, sink_dropout_mask
 
 __all__ = [
+    "attention_statistics",
     "attention_target",
+    "causal_conv",
+    "dsa",
+    "gated_rms_norm",
     "index_scores",
+    "index_statistics",
     "index_topk",
     "indexer_loss",
+    "kda",
+    "kda_step",
+    "kda_summary",
     "key_ranges",
+    "mhc_head",
+    "mhc_post",
+    "mhc_post_pre",
+    "mhc_pre",
+    "quantize_fp8",
+    "sink_attention",
+    "sink_dropout_mask",
     "sparse_attention",
 ]
-from tercet.reference.kda import *
-from tercet.reference.kda_layer import *
-from tercet.reference.mhc import *
-from tercet.reference.dsa import *
-from tercet.reference.sinks import *
-from tercet.reference.dense import *
-from tercet.reference.quantize import *

@@ -1,7 +1,67 @@
 """hyper-parallel's entry points, for NVIDIA cards and CPUs."""
 
-from tercet.compat.hyper_parallel.kda import *
-from tercet.compat.hyper_parallel.mhc import *
-from tercet.compat.hyper_parallel.attention import *
-from tercet.compat.hyper_parallel.indexer import *
-from tercet.compat.hyper_parallel.dense import *
+from tercet.compat.hyper_parallel.attention import (
+    NpuSparseFlashMlaDFunction,
+    dsa_sparse_attention,
+    dsa_sparse_attention_rescale,
+    npu_sparse_flash_mla,
+    npu_sparse_flash_mla_grad,
+)
+from tercet.compat.hyper_parallel.dense import (
+    NpuDenseLightningIndexerGradKlLossDFunction,
+    NpuDenseLightningIndexerSoftmaxLseDFunction,
+    npu_dense_lightning_indexer_grad_kl_loss,
+    npu_dense_lightning_indexer_softmax_lse,
+)
+from tercet.compat.hyper_parallel.indexer import (
+    NpuLightningIndexerDFunction,
+    NpuSparseLightningIndexerGradKlLossDFunction,
+    NpuSparseLightningIndexerKlLossGradDFunction,
+    dsa_indexer,
+    dsa_kl_loss,
+    npu_lightning_indexer,
+    npu_sparse_lightning_indexer_grad_kl_loss,
+    npu_sparse_lightning_indexer_kl_loss_grad,
+)
+from tercet.compat.hyper_parallel.kda import fused_chunk_kda
+from tercet.compat.hyper_parallel.mhc import (
+    NpuMhcPostDFunction,
+    NpuMhcPreClampSinkhornDFunction,
+    NpuMhcPreSinkhornDFunction,
+    npu_mhc_post,
+    npu_mhc_post_backward,
+    npu_mhc_pre_clamp_sinkhorn,
+    npu_mhc_pre_clamp_sinkhorn_backward,
+    npu_mhc_pre_sinkhorn,
+    npu_mhc_pre_sinkhorn_backward,
+)
+
+__all__ = [
+    "NpuDenseLightningIndexerGradKlLossDFunction",
+    "NpuDenseLightningIndexerSoftmaxLseDFunction",
+    "NpuLightningIndexerDFunction",
+    "NpuMhcPostDFunction",
+    "NpuMhcPreClampSinkhornDFunction",
+    "NpuMhcPreSinkhornDFunction",
+    "NpuSparseFlashMlaDFunction",
+    "NpuSparseLightningIndexerGradKlLossDFunction",
+    "NpuSparseLightningIndexerKlLossGradDFunction",
+    "dsa_indexer",
+    "dsa_kl_loss",
+    "dsa_sparse_attention",
+    "dsa_sparse_attention_rescale",
+    "fused_chunk_kda",
+    "npu_dense_lightning_indexer_grad_kl_loss",
+    "npu_dense_lightning_indexer_softmax_lse",
+    "npu_lightning_indexer",
+    "npu_mhc_post",
+    "npu_mhc_post_backward",
+    "npu_mhc_pre_clamp_sinkhorn",
+    "npu_mhc_pre_clamp_sinkhorn_backward",
+    "npu_mhc_pre_sinkhorn",
+    "npu_mhc_pre_sinkhorn_backward",
+    "npu_sparse_flash_mla",
+    "npu_sparse_flash_mla_grad",
+    "npu_sparse_lightning_indexer_grad_kl_loss",
+    "npu_sparse_lightning_indexer_kl_loss_grad",
+]
