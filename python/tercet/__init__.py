@@ -5,7 +5,7 @@ from tercet._backends import BackendWarning, Plan, explain, record_backends
 from tercet._library import __version__, built_backends
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.causal_conv import causal_conv
-from tercet.ops.dsa import AttentionGradients, DSAOutput, dsa, sparse_attention_backward
+from tercet.ops.dsa import DSAOutput, dsa
 from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
@@ -16,7 +16,12 @@ from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.mhc import MhcPreOutput, mhc_head, mhc_post, mhc_post_pre, mhc_pre
 from tercet.ops.quantize import quantize_fp8
 from tercet.ops.sink_attention import SinkAttention, sink_attention
-from tercet.ops.sparse_attention import KeySet, sparse_attention
+from tercet.ops.sparse_attention import (
+    AttentionGradients,
+    KeySet,
+    sparse_attention,
+    sparse_attention_backward,
+)
 from tercet.ops.statistics import SoftmaxStatistics, attention_statistics, index_statistics
 
 __all__ = [

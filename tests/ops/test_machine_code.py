@@ -15,9 +15,17 @@ from tercet import _library
 
 # By operator and name. mHC's products are 24 rows tall, too few for wgmma.
 KERNELS = {
-    ("index_topk", "scores"): "HGMMA",
+    ("index_topk", "scores"): "GMMA",  # QGMMA for FP8
     ("sparse_attention", "forward"): "HGMMA",
     ("sparse_attention", "backward"): "HGMMA",
+    ("sparse_attention", "ranges_dq"): "HGMMA",
+    ("sparse_attention", "ranges_dk"): "HGMMA",
+    ("sink_attention", "project"): "HGMMA",
+    ("sink_attention", "mix"): "HGMMA",
+    ("sink_attention", "collect"): "HGMMA",
+    ("dense_loss", "sum_over_heads"): "HGMMA",
+    ("dense_loss", "attention_statistics"): "HGMMA",
+    ("dense_loss", "gradients"): "HGMMA",
     ("attention_target", "target"): "HGMMA",
     ("indexer_loss", "forward"): "HGMMA",
     ("indexer_loss", "backward"): "HGMMA",
@@ -45,7 +53,8 @@ def disassemble(library):
 def test_every_instantiation_uses_the_tensor_cores(operator, kernel):
     if "sm90" not in tercet.built_backends():
         pytest.skip("needs a build with CUDA")
-    mangled = re.compile(f"{len(operator)}{operator}4sm90.*{len(kernel)}{kernel}I")
-    codes = [code for name, code in disassemble(_library.path) if mangled.search(name)]
+    mangled = re.compile(f"{len(operator)}{operator}.*{len(kernel)}{kernel}I")
+    kernels = disassemble(_library.path)
+    codes = [code for name, code in kernels if mangled.search(name) and "4sm90" in name]
     assert codes
     assert all(KERNELS[operator, kernel] in code for code in codes)

@@ -13,9 +13,7 @@ from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import Reduction, check_reduction, indexer_loss, reduce_losses
 from tercet.ops.key_ranges import KeyRanges
-from tercet.ops.sparse_attention import AttentionGradients, KeySet, sparse_attention_backward
-
-__all__ = ["AttentionGradients", "DSAOutput", "dsa", "sparse_attention_backward"]
+from tercet.ops.sparse_attention import KeySet
 
 
 class DSAOutput(NamedTuple):

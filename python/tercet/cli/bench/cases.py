@@ -13,19 +13,16 @@ from tercet.cli.errors import UserError
 
 K = 1024
 
+# Modules that bring groups and cases of their own.
+_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, kda_layer, mhc
+
 GROUPS = {
     "forward": "Attention forward",
     "backward": "Attention backward; the output's residual is kept, except in V4's layers",
     "deterministic": "The same backward, deterministic; fill_uninitialized_memory is off",
     "topk": "Indexer scores and top-k",
     "kl": "Sparse KL loss with gradients",
-    **dsa_step.GROUPS,
-    **sinks.GROUPS,
-    **dense.GROUPS,
-    **indexer_forms.GROUPS,
-    **kda.GROUPS,
-    **kda_layer.GROUPS,
-    **mhc.GROUPS,
+    **{name: title for family in _FAMILIES for name, title in family.GROUPS.items()},
     "cuda": "The cuda backend, forced",
     "host": "Host time of a call",
     "cpu": "The cpu backend, in fp32",
@@ -126,7 +123,7 @@ def _cpu_backend() -> Iterator[Case]:
 
 _DSA = (*_attention(), *_indexer(), *_cuda_backend(), *_host(), *_cpu_backend())
 CASES = sorted(
-    (*_DSA, *dsa_step.cases(), *sinks.cases(), *dense.cases(), *indexer_forms.cases(), *kda.cases(), *kda_layer.cases(), *mhc.cases()),
+    (*_DSA, *(case for family in _FAMILIES for case in family.cases())),
     key=lambda case: list(GROUPS).index(case.group),
 )
 
