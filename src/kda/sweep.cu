@@ -1,5 +1,5 @@
-// A block takes 32 columns of one head through a document or a piece. Its warps activate eight
-// tokens into shared memory, and then every thread visits them in turn.
+// A block takes 32 columns of one head through a document or a piece. Half of its warps activate
+// the next eight tokens, while the others visit the eight in shared memory.
 #include "kda/sweep.cuh"
 #include "kda/tokens.cuh"
 
@@ -73,7 +73,7 @@ class Column {
 };
 
 template <int kWidth, bool kReverse>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(2 * kBlockThreads)
     sweep_columns(const __grid_constant__ Inputs p, const __grid_constant__ Sweep job) {
   __shared__ StagedToken<kWidth> staged[kStaged];
   __shared__ float values[kStaged][kBlockColumns];
@@ -84,6 +84,25 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (!piece) return;
   const Span span = piece.span;
   const int length = span.length(), stages = ceil_div(length, kStaged);
+  const auto start_of = [&](int stage) {
+    return (kReverse ? stages - 1 - stage : stage) * kStaged;
+  };
+
+  if (const int t = warp_index() - kStaged; t >= 0) {
+    const int index = tile.first_column + lane_index();
+    for (int stage = 0; stage < stages; ++stage) {
+      const Token token = span[min(start_of(stage) + t, length - 1)];
+      const bool given = job.values && index < p.value_width;
+      const float value = given ? Vector(job.values, p.dtype, token, tile.head)[index] : 0;
+      HeldToken<kWidth> held;
+      held.load(p, token, tile.head, kReverse || job.out);
+      __syncthreads();
+      staged[t].set(held);
+      values[t][lane_index()] = value;
+      __syncthreads();
+    }
+    return;
+  }
 
   Column<kWidth> column(p, tile);
   if (job.from_identity) {
@@ -95,7 +114,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 
   for (int stage = 0; stage < stages; ++stage) {
-    const int start = (kReverse ? stages - 1 - stage : stage) * kStaged;
+    const int start = start_of(stage);
     const int count = min(kStaged, length - start);
     const int edge = kReverse ? start + count : start;  // where the state stands
     if (trail.states) {
@@ -106,15 +125,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
 
     __syncthreads();  // the last stage has been read
-    if (const int t = warp_index(); t < count) {
-      const int index = tile.first_column + lane_index();
-      const bool given = job.values && index < p.value_width;
-      const float value =
-          given ? Vector(job.values, p.dtype, span[start + t], tile.head)[index] : 0;
-      staged[t].load(p, span[start + t], tile.head, kReverse || job.out);
-      values[t][lane_index()] = value;
-    }
-    __syncthreads();
+    __syncthreads();  // this one is there
 
     for (int i = 0; i < count; ++i) {
       const int t = kReverse ? count - 1 - i : i;
@@ -158,7 +169,8 @@ __global__ void __launch_bounds__(kPassThreads)
 }  // namespace
 
 void sweep(const Inputs& p, const Sweep& job, const Launch& launch) {
-  const Grid grid = StateTile::grid(p, job.trail.states ? job.count : p.documents.count);
+  Grid grid = StateTile::grid(p, job.trail.states ? job.count : p.documents.count);
+  grid.threads *= 2;
   with_padded_width(p, [&]<int kWidth>() {
     const bool reverse = job.direction == Sweep::Direction::kReverse;
     enqueue(launch, reverse ? sweep_columns<kWidth, true> : sweep_columns<kWidth, false>, grid, p,

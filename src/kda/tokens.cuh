@@ -16,11 +16,12 @@ class Vector {
 
   TERCET_DEVICE float operator[](int index) const {
     const bool wide = dtype_ == DType::kFloat32;
-    const uint32_t bits =
-        wide ? static_cast<uint32_t*>(data_)[index] : static_cast<uint16_t*>(data_)[index];
-    const float narrow = dtype_ == DType::kBFloat16 ? gpu::unpack<gpu::bf16>(bits).x
-                                                    : gpu::unpack<gpu::fp16>(bits).x;
-    return wide ? __uint_as_float(bits) : narrow;
+    // Without a branch, so that a thread's loads are all in flight at once.
+    const uint16_t* halves = static_cast<const uint16_t*>(data_) + (index << int{wide});
+    const uint32_t low = halves[0], bits = low | uint32_t{halves[int{wide}]} << 16;
+    const float single = __uint_as_float(wide ? bits : low << 16);
+    const float half = gpu::unpack<gpu::fp16>(bits).x;
+    return dtype_ == DType::kFloat16 ? half : single;
   }
 
   TERCET_DEVICE void set(int index, float x) const {
@@ -69,41 +70,68 @@ struct GateValue {
   }
 };
 
-// A token's activated inputs in shared memory, with keys padded to kWidth.
+// A token's activated inputs, which a warp reads. Keys are padded to kWidth.
+template <int kWidth>
+struct HeldToken {
+  static constexpr int kOwn = kWidth / gpu::kWarpThreads;
+
+  float q[kOwn];  // scaled; zero unless asked for
+  float k[kOwn];
+  float decay[kOwn];
+  float beta;
+
+  static TERCET_DEVICE int key(int i) { return i * gpu::kWarpThreads + gpu::lane_index(); }
+
+  TERCET_DEVICE void load(const Inputs& p, Token token, int head, bool with_queries) {
+    const Vector queries(with_queries ? p.q : p.k, p.dtype, token, p.key_head(head));
+    const Vector keys(p.k, p.dtype, token, p.key_head(head));
+    const Vector gates(p.g, p.gate_dtype, token, head);
+    float q_squares = 0, k_squares = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const bool real = key(i) < p.key_width;
+      const int source = real ? key(i) : 0;
+      const float own_query = queries[source], own_key = keys[source];
+      q[i] = real && with_queries ? own_query : 0;
+      k[i] = real ? own_key : 0;
+      decay[i] = gates[source];
+      q_squares += q[i] * q[i];
+      k_squares += k[i] * k[i];
+    }
+    beta = load_beta(p, token, head);
+    const float q_factor = p.scale * norm_factor(p, q_squares);
+    const float k_factor = norm_factor(p, k_squares);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      q[i] *= q_factor;
+      k[i] *= k_factor;
+      decay[i] = key(i) < p.key_width ? GateValue(p, head, key(i), decay[i]).decay() : 0;
+    }
+  }
+};
+
+// The same in shared memory.
 template <int kWidth>
 struct alignas(16) StagedToken {
-  float q[kWidth];  // scaled
+  float q[kWidth];
   float k[kWidth];
   float decay[kWidth];
   float beta;
 
-  // A warp loads it. Queries are zero unless asked for.
+  TERCET_DEVICE void set(const HeldToken<kWidth>& held) {
+#pragma unroll
+    for (int i = 0; i < held.kOwn; ++i) {
+      q[held.key(i)] = held.q[i];
+      k[held.key(i)] = held.k[i];
+      decay[held.key(i)] = held.decay[i];
+    }
+    if (gpu::lane_index() == 0) beta = held.beta;
+  }
+
   TERCET_DEVICE void load(const Inputs& p, Token token, int head, bool with_queries) {
-    constexpr int kOwn = kWidth / gpu::kWarpThreads;
-    const Vector queries(p.q, p.dtype, token, p.key_head(head));
-    const Vector keys(p.k, p.dtype, token, p.key_head(head));
-    const Vector gates(p.g, p.gate_dtype, token, head);
-    float own_q[kOwn], own_k[kOwn], own_g[kOwn], q_squares = 0, k_squares = 0;
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int key = i * gpu::kWarpThreads + gpu::lane_index();
-      const bool real = key < p.key_width;
-      own_q[i] = real && with_queries ? queries[key] : 0;
-      own_k[i] = real ? keys[key] : 0;
-      own_g[i] = real ? gates[key] : 0;
-      q_squares += own_q[i] * own_q[i];
-      k_squares += own_k[i] * own_k[i];
-    }
-    if (gpu::lane_index() == 0) beta = load_beta(p, token, head);
-    const float q_factor = p.scale * norm_factor(p, q_squares),
-                k_factor = norm_factor(p, k_squares);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const int key = i * gpu::kWarpThreads + gpu::lane_index();
-      q[key] = q_factor * own_q[i];
-      k[key] = k_factor * own_k[i];
-      decay[key] = key < p.key_width ? GateValue(p, head, key, own_g[i]).decay() : 0;
-    }
+    HeldToken<kWidth> held;
+    held.load(p, token, head, with_queries);
+    set(held);
   }
 };
 

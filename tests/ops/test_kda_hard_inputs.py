@@ -11,7 +11,6 @@ from support.kda import (
     TOKENS,
     assert_kda_accurate,
     check_kda,
-    expected_kda,
     kda_inputs,
     run_kda,
     tokens_of,
@@ -76,16 +75,11 @@ def test_a_repeated_key_returns_each_value(backend, tokens):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("spread", [0.0, 0.3])
-def test_gradients_on_correlated_keys(backend, spread, dtype, request):
+def test_gradients_on_correlated_keys(backend, spread, dtype):
     inputs = kda_inputs(backend.device, 256, heads=4, gate="slow", dtype=dtype)
     inputs |= {"k": inputs["k"][:1] + spread * inputs["k"], "beta": inputs["beta"] + 2}
-    results = run_kda(backend.kda, inputs), expected_kda(inputs)
-    of_tokens = (without(each, "d_a_log", "d_dt_bias") for each in results)
-    assert_kda_accurate(*of_tokens, dtype, CORRELATED_LIMITS)
-    if (backend.name, spread, dtype) == ("sm90", 0, torch.bfloat16):
-        reason = "the gate's parameters miss their limit on identical keys; see docs/kda.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    assert_kda_accurate(*results, dtype, CORRELATED_LIMITS)
+    misses = (backend.name, spread, dtype) == ("sm90", 0, torch.bfloat16)
+    check_kda(backend, inputs, CORRELATED_LIMITS, known_misses=("d_a_log", "d_dt_bias") * misses)
 
 
 def test_empty_documents_pass_their_states_through(backend):

@@ -42,16 +42,21 @@ struct alignas(16) Square {
   }
 };
 
+// What a step needs beside its tiles.
 template <class T>
-struct Stage {
-  gpu::Panel tiles[2];                     // 64 channels each
-  float decays[kBlockTokens][kWidth + 8];  // exp(g), padded against bank conflicts
-  Square<T> scores;                        // P
-  Square<T> inverse;                       // transposed: of I + N beta, or of I + beta N
-  alignas(16) float overlaps[kBlockTokens][kBlockTokens + 4];  // N
+struct SmallFactors {
+  Square<T> scores;   // P
+  Square<T> inverse;  // transposed: of I + N beta, or in reverse of I + beta N
   alignas(16) float beta[kBlockTokens];
   alignas(16) float block_decay[kWidth];  // placed by decay_position
+};
+
+template <class T>
+struct Stage : SmallFactors<T> {
+  alignas(16) float decays[kBlockTokens][kWidth + 8];  // exp(g), padded against bank conflicts
+  alignas(16) float overlaps[kBlockTokens][kBlockTokens + 4];  // N
   gpu::Barrier full, empty;
+  gpu::Panel tiles[2];  // 64 channels each
 
   TERCET_DEVICE uint4& octet(Tile tile, int token, int index) {
     return tiles[index / 8].chunk(kBlockTokens * tile + token, index % 8);
@@ -66,6 +71,28 @@ struct Stage {
 TERCET_DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 TERCET_DEVICE float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
 
+// Forward substitution in fp32, a lane to each column.
+template <bool kScalesRows, class T>
+TERCET_DEVICE void invert(Stage<T>& stage) {
+  const int lane = gpu::fresh_lane();
+  const int column = lane % kBlockTokens;
+  Octet solved[2];
+  float weighted[kBlockTokens];
+#pragma unroll
+  for (int row = 0; row < kBlockTokens; ++row) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < row; ++j) sum += stage.overlaps[row][j] * weighted[j];
+    const float beta = stage.beta[row];
+    const float value = (row == column ? 1.0F : 0.0F) - (kScalesRows ? beta * sum : sum);
+    solved[row / 8][row % 8] = value;
+    weighted[row] = kScalesRows ? value : beta * value;
+  }
+  const int half = lane / kBlockTokens;
+  reinterpret_cast<uint4*>(stage.inverse.at[column])[half] =
+      half == 0 ? gpu::narrow<T>(solved[0]) : gpu::narrow<T>(solved[1]);
+}
+
 template <class T, Mode kMode>
 class BlockFactors {
  public:
@@ -77,7 +104,7 @@ class BlockFactors {
     for (int step = 0; step < kSteps; ++step) block.scale_channels(step);
     block.write_products();
     __syncwarp();
-    block.invert();
+    invert<kMode == Mode::kReverse>(stage);
   }
 
  private:
@@ -245,27 +272,6 @@ class BlockFactors {
         write(token(gpu::own_row(i)), column, scores_[level][i], overlaps_[level][i]);
       }
     }
-  }
-
-  // Forward substitution in fp32, a lane to each column.
-  TERCET_DEVICE void invert() const {
-    constexpr bool kScalesRows = kMode == Mode::kReverse;
-    const int column = lane_ % kBlockTokens;
-    Octet solved[2];
-    float weighted[kBlockTokens];
-#pragma unroll
-    for (int row = 0; row < kBlockTokens; ++row) {
-      float sum = 0;
-#pragma unroll
-      for (int j = 0; j < row; ++j) sum += stage_.overlaps[row][j] * weighted[j];
-      const float beta = stage_.beta[row];
-      const float value = (row == column ? 1.0F : 0.0F) - (kScalesRows ? beta * sum : sum);
-      solved[row / 8][row % 8] = value;
-      weighted[row] = kScalesRows ? value : beta * value;
-    }
-    const int half = lane_ / kBlockTokens;
-    reinterpret_cast<uint4*>(stage_.inverse.at[column])[half] =
-        half == 0 ? gpu::narrow<T>(solved[0]) : gpu::narrow<T>(solved[1]);
   }
 
   Stage<T>& stage_;

@@ -10,6 +10,13 @@ inline constexpr int kStateSize = kWidth * kWidth;
 inline constexpr int kBlockTokens = 16;  // a sweep's step
 inline constexpr int kChunkTokens = 64;  // the gradient kernel's unit of work
 
+TERCET_HOST_DEVICE Pieces blocks_of(const Inputs& p) { return {p.documents, kBlockTokens}; }
+
+// What prepare() writes for each block and head.
+inline constexpr int kRecordBytes = 16512;
+
+void prepare(const Inputs& p, std::byte* records, bool reverse_too, const Launch& launch);
+
 // The states where two chunks meet, rounded to 16 bits, in the order of a sweep's registers.
 struct Checkpoints {
   uint32_t* pairs = nullptr;  // null if none are kept
@@ -53,6 +60,7 @@ struct Sweeps {
   static constexpr int kMost = 4;
 
   Pieces segments;
+  std::byte* records = nullptr;  // from prepare(); if null, each sweep prepares its own blocks
   int* joined = nullptr;  // for each cut: set if one segment leads from there to the next cut
   int count = 0;
   Sweep list[kMost] = {};

@@ -9,35 +9,24 @@
 namespace tercet::kda::sm90 {
 namespace {
 
-// A sweep keeps one SM busy for each head and document. With too few of those, documents are cut
-// into segments, at the price of two more passes. This picks the length with the least expected
-// time, counted in the time that a sweep takes for one chunk.
-int segment_tokens(const Inputs& p, const Sweeps& sweeps, int multiprocessors) {
-  constexpr int kMostSegments = 32, kLaunchTime = 3, kSkipsPerChunkTime = 4;
+// Documents are cut into segments at the price of two more passes. This picks the length with the
+// least expected time, counted in the time that a prepared sweep takes for one chunk.
+int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
+  constexpr int kMostSegments = 32, kLaunchTime = 4, kLinkTime = 3, kLinkBlocks = 16;
   const int chunks = std::max(ceil_div(p.documents.tokens.length, kChunkTokens), 1);
-  const auto reverse = std::count_if(sweeps.list, sweeps.list + sweeps.count,
-                                     [](const Sweep& each) { return each.mode == Mode::kReverse; });
-  const auto forward = sweeps.count - reverse;
-  const auto waves = [&](int64_t blocks_per_head) {
-    return ceil_div<int64_t>(blocks_per_head * p.heads, multiprocessors);
+  const auto waves = [&](int64_t blocks_per_head, int rows) {
+    return ceil_div<int64_t>(blocks_per_head * rows * p.heads, multiprocessors);
   };
-  // A pass with these blocks for each head and batch row. sweep() says when directions mix.
-  const auto pass_time = [&](int64_t forward_blocks, int64_t reverse_blocks, int length) {
-    const int batch = p.documents.tokens.batch;
-    const int64_t apart = waves(batch * forward_blocks) + waves(batch * reverse_blocks);
-    const bool mixed = apart == 2 && waves(batch * (forward_blocks + reverse_blocks)) == 1;
-    return mixed ? 3 * length / 2 : apart * length;
-  };
-
+  const int batch = p.documents.tokens.batch;
   int best = chunks;
-  int64_t least = pass_time(forward, reverse, chunks);
+  int64_t least = waves(sweeps, batch) * chunks;
   for (int wanted = 2; wanted <= std::min(kMostSegments, chunks); ++wanted) {
     const int length = ceil_div(chunks, wanted), segments = ceil_div(chunks, length);
-    const int64_t skips = waves(int64_t{p.documents.count} * (sweeps.count + 1));
+    const int64_t summaries = waves(sweeps * (segments - 1) + segments - 2, batch) * length;
+    const int64_t links = waves(sweeps * kLinkBlocks, batch) * (segments - 2) * kLinkTime;
+    const int64_t skips = waves(sweeps + 1, p.documents.count);
     const int64_t time =
-        pass_time(forward * (segments - 1) + segments - 2, reverse * (segments - 1), length) +
-        pass_time(forward * segments, reverse * segments, length) + skips / kSkipsPerChunkTime +
-        segments + 2 * kLaunchTime;
+        summaries + links + skips + waves(sweeps * segments, batch) * length + 2 * kLaunchTime;
     if (time < least) {
       least = time;
       best = length;
@@ -46,40 +35,61 @@ int segment_tokens(const Inputs& p, const Sweeps& sweeps, int multiprocessors) {
   return best * kChunkTokens;
 }
 
-// Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
-void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
-  if (sweeps.count == 0) return;
-  sweeps.segments = {p.documents, segment_tokens(p, sweeps, launch.multiprocessors())};
-  const int64_t most_blocks = int64_t{Checkpoints::chunks(p).count()} * p.heads * Sweeps::kMost;
-  if (most_blocks > std::numeric_limits<int32_t>::max()) {
-    throw Error("kda: sm90 must have under 2^29 heads over all chunks and documents, got " +
-                std::to_string(most_blocks / Sweeps::kMost));
+// A sweep keeps one SM busy for each head. With few heads, all SMs first prepare its blocks, which
+// is most of its work, and then they share long documents out by segments.
+void run_with_few_heads(const Inputs& p, Sweeps sweeps, Launch& launch) {
+  sweeps.segments = {p.documents, segment_tokens(p, sweeps.count, launch.multiprocessors())};
+  sweeps.records = launch.take<std::byte>(int64_t{blocks_of(p).count()} * p.heads * kRecordBytes);
+  const int cuts = sweeps.segments.cuts();
+  const auto take_states = [&] {
+    const int64_t size = int64_t{p.heads} * kStateSize;
+    return States{launch.take<float>(cuts * size), size, kStateSize, 1, kWidth};
+  };
+  Sweeps summaries{sweeps.segments, sweeps.records, launch.take<int>(cuts)};
+  bool any_reverse = false;
+  for (int i = 0; i < sweeps.count; ++i) {
+    Sweep& own = sweeps.list[i];
+    own.cuts = take_states();
+    any_reverse |= own.mode == Mode::kReverse;
+    summaries.add({.mode = own.mode == Mode::kReverse ? Mode::kReverse : Mode::kForward,
+                   .values = own.values,
+                   .start = own.start,
+                   .from_identity = own.from_identity,
+                   .pass = Pass::kSummary,
+                   .cuts = own.cuts});
   }
+  summaries.add({.mode = Mode::kForward, .pass = Pass::kTransition, .cuts = take_states()});
+  if (launch.planning()) return;
 
-  if (const int cuts = sweeps.segments.cuts(); cuts > 0) {
-    const auto take_states = [&] {
-      const int64_t size = int64_t{p.heads} * kStateSize;
-      return States{launch.take<float>(cuts * size), size, kStateSize, 1, kWidth};
-    };
-    Sweeps summaries{sweeps.segments, launch.take<int>(cuts)};
-    for (int i = 0; i < sweeps.count; ++i) {
-      Sweep& own = sweeps.list[i];
-      own.cuts = take_states();
-      summaries.add({.mode = own.mode == Mode::kReverse ? Mode::kReverse : Mode::kForward,
-                     .values = own.values,
-                     .start = own.start,
-                     .from_identity = own.from_identity,
-                     .pass = Pass::kSummary,
-                     .cuts = own.cuts});
-    }
-    summaries.add({.mode = Mode::kForward, .pass = Pass::kTransition, .cuts = take_states()});
-    if (launch.planning()) return;
+  prepare(p, sweeps.records, any_reverse, launch);
+  if (cuts > 0) {
     gpu::check(cudaMemsetAsync(summaries.joined, 0, cuts * sizeof(int),
                                static_cast<cudaStream_t>(launch.stream())));
     sweep(p, summaries, launch);
     chain(p, summaries, launch);
   }
-  if (!launch.planning()) sweep(p, sweeps, launch);
+  sweep(p, sweeps, launch);
+}
+
+// Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
+void run(const Inputs& p, const Sweeps& sweeps, Launch& launch) {
+  const Tokens tokens = p.documents.tokens;
+  const int64_t blocks = int64_t{blocks_of(p).count()} * p.heads;
+  if (blocks * Sweeps::kMost > std::numeric_limits<int32_t>::max()) {
+    throw Error("kda: sm90 must have under 2^29 heads over all blocks of 16 tokens, got " +
+                std::to_string(blocks));
+  }
+  if (sweeps.count == 0 || p.documents.count == 0) return;
+  const bool few_heads = 2 * int64_t{tokens.batch} * p.heads <= launch.multiprocessors();
+  const bool long_documents = tokens.count() / p.documents.count >= kChunkTokens;
+  if (few_heads && long_documents) return run_with_few_heads(p, sweeps, launch);
+
+  // Neighbouring SMs share an instruction cache, which holds the code of only one such sweep.
+  for (int i = 0; i < sweeps.count && !launch.planning(); ++i) {
+    Sweeps alone{{p.documents, std::max(tokens.length, 1)}};
+    alone.add(sweeps.list[i]);
+    sweep(p, alone, launch);
+  }
 }
 
 // A 16-bit vector for each token and value head.

@@ -9,12 +9,14 @@
 //   8 preparing warps    each owns a stage: loads 16 tokens, prepares their factors,   120
 //   registers
 //                        and later writes their results
-//   2 x carrier          holds 64 value channels of the transposed state in fp32       136
+//   2 x carrier          holds 64 value channels of the transposed state in fp32      144
+//
+// With few heads, prepare.cu has made the factors on all SMs, and those warps only copy them.
 //
 // With values on the rows, each product's result is the next one's left operand, so a carrier's
 // step needs no barrier and stays in registers. Operands of products are rounded to 16 bits.
 #include "cuda/launch.cuh"
-#include "kda/sm90/block.cuh"
+#include "kda/sm90/stage.cuh"
 
 namespace tercet::kda::sm90 {
 namespace {
@@ -24,24 +26,17 @@ using namespace gpu;
 constexpr int kThreads = 4 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 128;
 constexpr int kCarrierThreads = 2 * kWarpgroupThreads;
-constexpr int kStages = 8;
-
-template <class T>
-struct Storage {
-  Stage<T> stages[kStages];
-};
 
 // What one block does.
 struct Job {
   const Sweep& sweep;
-  int head, key_head;
+  int head;
   Piece segment;
   int edges = int{segment.first} + 2 * int{segment.last};
 
   TERCET_DEVICE Job(const Inputs& p, const Sweeps& sweeps)
       : sweep(sweeps.list[block_index() % sweeps.count]),
         head(block_index() / sweeps.count % p.heads),
-        key_head(p.key_head(head)),
         segment(sweeps.segments[block_index() / sweeps.count / p.heads]) {}
 
   [[nodiscard]] TERCET_DEVICE bool reverse() const { return sweep.mode == Mode::kReverse; }
@@ -62,92 +57,22 @@ struct Job {
     return sweeps.segments.cut_at(segment.span[leaving == reverse() ? 0 : segment.span.length()]);
   }
 
-  template <Mode kMode>
-  [[nodiscard]] TERCET_DEVICE Span tokens(int step) const {
+  [[nodiscard]] TERCET_DEVICE Span tokens(int step, bool backwards) const {
     const Span& all = segment.span;
-    const int start =
-        all.start + (kMode == Mode::kReverse ? steps() - 1 - step : step) * kBlockTokens;
+    const int start = all.start + (backwards ? steps() - 1 - step : step) * kBlockTokens;
     return {all.batch, start, min(start + kBlockTokens, all.end)};
   }
 };
 
-// Calls visit(token, index, address, live) for this lane's 16-byte pieces of a block's rows.
-template <class Element, class Visit>
-TERCET_DEVICE void for_each_piece(const Rows& rows, Span tokens, int head, Visit visit) {
-  constexpr int kPerPiece = 16 / sizeof(Element), kRowPieces = kWidth / kPerPiece;
-  constexpr int kPassRows = kWarpThreads / kRowPieces;
-  const int lane = fresh_lane(), first = lane / kRowPieces, index = lane % kRowPieces;
-  const int live = rows ? tokens.length() - first : 0;
-  Element* address = rows.at<Element>(tokens[first], head) + index * kPerPiece;
-#pragma unroll
-  for (int token = 0; token < kBlockTokens; token += kPassRows) {
-    visit(token | first, index, address, token < live);
-    address += kPassRows * rows.row_stride;
-  }
-}
-
-template <class T, Mode kMode>
-TERCET_DEVICE void load_block(const Inputs& p, const Job& job, Span tokens, Stage<T>& stage) {
-  const auto load = [&](Tile tile, const Rows& rows, int head) {
-    for_each_piece<T>(rows, tokens, head, [&](int token, int index, const T* from, bool live) {
-      cp_async(shared_address(&stage.octet(tile, token, index)), from, live ? 16 : 0);
-    });
-  };
-  if (p.gate_dtype == DType::kFloat32) {
-    for_each_piece<float>(
-        p.g, tokens, job.head, [&](int token, int index, const float* from, bool live) {
-          cp_async(shared_address(stage.decays[token] + 4 * index), from, live ? 16 : 0);
-        });
-  } else {
-    load(kEndKeys, p.g, job.head);
-  }
-  load(kKeys, p.k, job.key_head);
-  if (kMode != Mode::kForward) load(kQueries, p.q, job.key_head);
-  load(kValues, job.sweep.values, job.head);
-  cp_async_commit();
-}
-
-// A lane takes four channels of every token.
-template <class T>
-TERCET_DEVICE void find_decays(const Inputs& p, const HeadGate& gate, const Quartet& shifts,
-                               int live, Stage<T>& stage) {
-  constexpr int kAtOnce = 8;
-  const int lane = fresh_lane();
-#pragma unroll 1
-  for (int first = 0; first < kBlockTokens; first += kAtOnce) {
-    Quartet g[kAtOnce];
-    if (p.gate_dtype == DType::kFloat32) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) g[i] = load_floats<4>(stage.decays[first + i] + 4 * lane);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        g[i] = widen<T, 4>(
-            reinterpret_cast<uint2*>(&stage.octet(kEndKeys, first | i, lane / 2))[lane % 2]);
-      }
-    }
-    gate.decays(g, shifts, live - first);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) store_floats(stage.decays[first + i] + 4 * lane, g[i]);
-  }
-}
-
-template <class T, Mode kMode>
-TERCET_DEVICE void prepare_blocks(const Inputs& p, const Job& job, Storage<T>& shared) {
-  const int own = uniform(warp_index() % kStages), lane = lane_index();
-  Stage<T>& stage = shared.stages[own];
-  const HeadGate gate(p, job.head);
-  const Quartet shifts = gate.shifts<4>(p, job.head, 4 * lane);
+// A warp's turns at its stage: fill(stage, tokens) puts a block's factors there.
+template <class T, class Fill>
+TERCET_DEVICE void feed(const Job& job, bool reverse, Stages<T>& stages, Fill fill) {
+  const int own = uniform(warp_index() % kStages);
+  Stage<T>& stage = stages.at[own];
   for (int step = own; step < job.steps(); step += kStages) {
-    const Span tokens = job.tokens<kMode>(step);
-    load_block<T, kMode>(p, job, tokens, stage);
-    const float beta = lane < tokens.length() ? raw_beta<T>(p, tokens[lane], job.head) : 0;
-    if (lane < kBlockTokens) stage.beta[lane] = activate_beta(p, beta);
-    cp_async_wait<0>();
-    __syncwarp();
-    find_decays(p, gate, shifts, tokens.length(), stage);
-    __syncwarp();
-    BlockFactors<T, kMode>::prepare(p, stage);
+    const Span tokens = job.tokens(step, reverse);
+    load_tile(stage, kValues, job.sweep.values, tokens, job.head);
+    fill(stage, tokens);
     fence_proxy_async();
     stage.full.arrive();
 
@@ -212,7 +137,7 @@ struct State {
 template <Mode kMode>
 TERCET_DEVICE void keep(const Inputs& p, const Job& job, int step,
                         const RegisterPanel (&state)[2]) {
-  const Span tokens = job.tokens<kMode>(step);
+  const Span tokens = job.tokens(step, kMode == Mode::kReverse);
   const int row = kMode == Mode::kReverse ? tokens.end : tokens.start;
   const bool at_cut = step == 0 ? !job.opens() : (row - job.segment.span.start) % kChunkTokens == 0;
   if (!at_cut || !job.sweep.checkpoints.pairs) return;
@@ -230,12 +155,12 @@ TERCET_DEVICE void multiply_square(float* d, const Fragment& a, const Fragment& 
 }
 
 template <class T, Mode kMode>
-TERCET_DEVICE void carry(const Inputs& p, const Job& job, Storage<T>& shared, State& state) {
+TERCET_DEVICE void carry(const Inputs& p, const Job& job, Stages<T>& stages, State& state) {
   constexpr bool kReverse = kMode == Mode::kReverse, kOutput = kMode == Mode::kOutput;
   const int steps = job.steps();
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    Stage<T>& stage = shared.stages[step % kStages];
+    Stage<T>& stage = stages.at[step % kStages];
     RegisterPanel rounded[2] = {RegisterPanel::round<T>(state.values),
                                 RegisterPanel::round<T>(state.values + 32)};
     if (!kOutput) keep<kMode>(p, job, step, rounded);
@@ -304,55 +229,58 @@ TERCET_DEVICE void with_mode(Mode mode, Function function) {
   }
 }
 
-template <class T>
+template <class T, bool kPrepared>
 __global__ void __launch_bounds__(kThreads, 1)
     sweep_segment(const __grid_constant__ Inputs p, const __grid_constant__ Sweeps sweeps) {
+  constexpr int kCarrierRegisters = kPrepared ? 192 : 144;
   const Job job(p, sweeps);
   if (!job.needed()) return;
-  auto& shared = shared_storage<Storage<T>>();
-  const int thread = thread_index();
-  if (thread < kStages) {
-    shared.stages[thread].full.init(kWarpThreads);
-    shared.stages[thread].empty.init(kCarrierThreads);
+  auto& stages = shared_storage<Stages<T>>();
+  if (thread_index() < kStages) {
+    stages.at[thread_index()].full.init(kWarpThreads);
+    stages.at[thread_index()].empty.init(kCarrierThreads);
   }
-  if (thread < kBlockTokens * kBlockTokens) {  // nothing else writes above the diagonal
-    for (Stage<T>& stage : shared.stages)
-      stage.scores.at[thread / kBlockTokens][thread % kBlockTokens] = T{};
-  }
+  if (!kPrepared) stages.clear_scores();
   __syncthreads();
 
   if (warpgroup_index() < 2) {
-    setmaxnreg<144, kLaunchRegisters>();
+    setmaxnreg<kCarrierRegisters, kLaunchRegisters>();
     State state;
     state.enter(sweeps, job);
-    with_mode(job.sweep.mode, [&]<Mode kMode>() { carry<T, kMode>(p, job, shared, state); });
+    with_mode(job.sweep.mode, [&]<Mode kMode>() { carry<T, kMode>(p, job, stages, state); });
     state.leave(sweeps, job);
+    return;
+  }
+  setmaxnreg<2 * kLaunchRegisters - kCarrierRegisters, kLaunchRegisters>();
+  if constexpr (kPrepared) {
+    feed(job, job.reverse(), stages, [&](Stage<T>& stage, Span tokens) {
+      const int block = blocks_of(p).number_at(job.segment.document, tokens.start);
+      auto& record = Record<T>::of(p, sweeps.records, block, job.head);
+      const auto load = [](const uint4& from, uint4& to) {
+        cp_async(shared_address(&to), &from, 16);
+      };
+      record.for_tiles(stage, load);
+      record.for_small(job.reverse(), stage, load);
+      cp_async_commit();
+      cp_async_wait<0>();
+    });
   } else {
-    setmaxnreg<112, kLaunchRegisters>();
-    with_mode(job.sweep.mode, [&]<Mode kMode>() { prepare_blocks<T, kMode>(p, job, shared); });
+    with_mode(job.sweep.mode, [&]<Mode kMode>() {
+      const Preparer<T, kMode> preparer(p, job.head);
+      feed(job, kMode == Mode::kReverse, stages,
+           [&](Stage<T>& stage, Span tokens) { preparer.fill(stage, tokens); });
+    });
   }
 }
 
 }  // namespace
 
 void sweep(const Inputs& p, const Sweeps& sweeps, const Launch& launch) {
-  const auto start = [&](const Sweeps& part) {
-    const int64_t blocks = int64_t{part.segments.count()} * p.heads * part.count;
-    gpu::with_half_type(p.dtype, [&]<class T>() {
-      gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(Storage<T>)}, p, part);
-    });
-  };
-  // Neighbouring SMs share an instruction cache that holds one direction's code. So directions run
-  // together only if that lets both finish in one wave.
-  const int64_t rows = p.documents.tokens.batch + sweeps.segments.cuts();
-  if (rows * p.heads * sweeps.count <= launch.multiprocessors()) return start(sweeps);
-  for (const bool reverse : {true, false}) {
-    Sweeps part{sweeps.segments, sweeps.joined};
-    for (int i = 0; i < sweeps.count; ++i) {
-      if ((sweeps.list[i].mode == Mode::kReverse) == reverse) part.add(sweeps.list[i]);
-    }
-    start(part);
-  }
+  const int64_t blocks = int64_t{sweeps.segments.count()} * p.heads * sweeps.count;
+  gpu::with_half_type(p.dtype, [&]<class T>() {
+    gpu::enqueue(launch, sweeps.records ? sweep_segment<T, true> : sweep_segment<T, false>,
+                 {blocks, kThreads, sizeof(Stages<T>)}, p, sweeps);
+  });
 }
 
 }  // namespace tercet::kda::sm90

@@ -79,15 +79,6 @@ TERCET_DEVICE void write_statistics(const BackwardParams& p, float* deltas, cons
   if (lane_index() % 4 == 0) heads.set(row, lse, delta, p, deltas, item);
 }
 
-// Lists without RoPE channels are short, so the wait for an item's heads counts. Blocks that sweep
-// in step would all ask at once, for more than L2 holds.
-template <class T>
-TERCET_DEVICE void prefetch_next(const BackwardParams& p, const Sweep& sweep, int number) {
-  const uint32_t next = number + gridDim.x;
-  if (sweep.items_done || next >= static_cast<uint32_t>(Item::count(p.queries, p.heads))) return;
-  prefetch_heads<T>(p, Item(p.queries, p.heads, static_cast<int>(next)));
-}
-
 // The left warpgroup does this while it would wait for ds.
 template <bool kRope>
 TERCET_DEVICE void add_to_means(const Accumulator<64>& p, const HeadMeans& means, const Item& item,
@@ -134,7 +125,6 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratc
     for (int tile = 0; tile < tiles.count; ++tile) {
       const int next_key = tiles.key(p, item.query, tile + 1);
       if (tile == max(tiles.count - Sweep::kLeadTiles, 0)) sweep.count_item();
-      if (!kRope && half == 1 && tile + 1 == tiles.count) prefetch_next<T>(p, sweep, number);
       shared.kv_full.wait(phase);
       fence_proxy_async();
       if (half == 0) {
@@ -142,6 +132,7 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const BackwardScratc
         find_p<T>(probabilities, p.scale, shared.heads, shared.live, panels);
         shared.ds_empty.wait(phase - 1);
         write_p<T>(probabilities, panels.p);
+        shared.ds_full.arrive();
         const auto [set, first_slot] = tiles[tile];
         if (const HeadMeans& means = scratch.means[set]; means.result) {
           add_to_means(probabilities, means, item, first_slot, shared);
@@ -232,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_storage<Storage<kRope>>();
   if (thread_index() == 0) {
     shared.kv_full.init(4 * kWarpgroupThreads);
-    shared.ds_full.init(kWarpgroupThreads);
+    shared.ds_full.init(2 * kWarpgroupThreads);
     shared.ds_empty.init(kWarpgroupThreads);
     shared.keeps_step = true;
   }

@@ -167,9 +167,8 @@ TERCET_DEVICE void differentiate_q(const BackwardParams& p, const Records& recor
         write_p<T>(probabilities, panels.p);
       } else {
         write_ds<T>(p.scale, briefing.heads, panels);
-        shared.ds_full.arrive();
       }
-
+      shared.ds_full.arrive();
       shared.ds_full.wait(phase);
       begin();
       multiply<T>(dq, across(panels.ds), down(panels.kv[half * kLatentPanels / 2]));
@@ -196,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_storage<Storage>();
   if (thread_index() == 0) {
     shared.kv_full.init(4 * kWarpgroupThreads);
-    shared.ds_full.init(kWarpgroupThreads);
+    shared.ds_full.init(2 * kWarpgroupThreads);
     for (Briefing& briefing : shared.briefings) {
       briefing.full.init(kWarpgroupThreads);
       briefing.empty.init(2 * kWarpgroupThreads);
