@@ -96,10 +96,10 @@ __global__ void __launch_bounds__(2 * kBlockThreads)
       const float value = given ? Vector(job.values, p.dtype, token, tile.head)[index] : 0;
       HeldToken<kWidth> held;
       held.load(p, token, tile.head, kReverse || job.out);
-      __syncthreads();
+      __barrier_sync(0);
       staged[t].set(held);
       values[t][lane_index()] = value;
-      __syncthreads();
+      __barrier_sync(0);
     }
     return;
   }
@@ -124,8 +124,8 @@ __global__ void __launch_bounds__(2 * kBlockThreads)
       column.store(job.cuts, job.pieces.cut_at(span[edge]));
     }
 
-    __syncthreads();  // the last stage has been read
-    __syncthreads();  // this one is there
+    __barrier_sync(0);  // the last stage has been read
+    __barrier_sync(0);  // this one is there
 
     for (int i = 0; i < count; ++i) {
       const int t = kReverse ? count - 1 - i : i;

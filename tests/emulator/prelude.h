@@ -82,6 +82,7 @@ inline void __nanosleep(unsigned /*nanoseconds*/) { emulator::yield(); }
 #define __builtin_assume(truth) ((truth) ? void() : emulator::fail("makes a false assumption"))
 
 inline void __syncthreads() { emulator::sync_block(false); }
+inline void __barrier_sync(unsigned /*number*/) { __syncthreads(); }
 inline int __syncthreads_count(int vote) { return emulator::sync_block(vote != 0); }
 inline int __syncthreads_or(int vote) { return emulator::sync_block(vote != 0) > 0; }
 inline int __syncthreads_and(int vote) { return emulator::sync_block(vote == 0) == 0; }

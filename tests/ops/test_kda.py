@@ -46,6 +46,19 @@ def test_every_option_at_once(backend):
     check_kda(backend, kda_inputs(backend.device, 275, **sizes))
 
 
+@pytest.mark.sanitize
+def test_a_long_document_among_short_ones(backend):
+    """Here and in the next test, sm90's sweeps prepare their own blocks."""
+    sizes = {"heads": 2, "offsets": [0, 1, 2, 2, 20, 190], "states": True}
+    check_kda(backend, kda_inputs(backend.device, 190, **sizes))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_enough_heads_to_fill_a_card(gpu_backend, dtype):
+    sizes = {"batch": 2, "heads": 17, "group": 2, "dtype": dtype, "states": True}
+    check_kda(gpu_backend, kda_inputs(gpu_backend.device, 170, **sizes))
+
+
 @pytest.mark.parametrize("tokens", [1, 21, 63, 64, 65, 112, 129, 257, 1500])
 def test_lengths(backend, tokens):
     check_kda(backend, kda_inputs(backend.device, tokens, states=True))
