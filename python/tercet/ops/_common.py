@@ -51,11 +51,11 @@ def register_gradient(
 
     def record(*args: Any) -> Any:
         needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        return function.apply(*args) if needed else compute(*args)
+        return node.apply(*args) if needed else compute(*args)
 
     if gradient:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
-        function: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
+        node: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
     _LIBRARY.impl(name, record if gradient else compute, "Autograd")
 
 
