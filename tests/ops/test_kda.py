@@ -19,7 +19,7 @@ from support.kda import (
     without,
 )
 from tercet import reference
-from tercet.cli.bench.kda_chunked import chunked_kda
+from tercet.reference.kda_chunked import chunked_kda
 
 
 def test_the_reference_on_values_worked_by_hand():

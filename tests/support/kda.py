@@ -7,8 +7,8 @@ from support.checks import for_reference, gradients, leaves_of
 from support.compare import assert_close
 from support.inputs import int32, moved
 from tercet import reference
-from tercet.cli.bench.kda_chunked import chunked_kda
 from tercet.cli.bench.kda_problem import gate_parameters
+from tercet.reference.kda_chunked import chunked_kda
 
 TOKENS = ("q", "k", "v", "g", "beta")
 PER_TOKEN = (*TOKENS, "d_out")

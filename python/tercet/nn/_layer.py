@@ -1,5 +1,6 @@
 """What the layers share: a backend, a versioned state dict and argument checks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from tercet.reference.kda_chunked import chunked_kda
 _BACKENDS = (None, "sm90", "cuda", "cpu", "reference")
 
 # In place of definitions that loop over tokens, which are too slow to train with.
-_FASTER_DEFINITIONS = {"kda": chunked_kda}
+_FASTER_DEFINITIONS = {"kda": functools.partial(chunked_kda, chunk=32, block=1)}
 
 
 class Layer(nn.Module):

@@ -1,8 +1,6 @@
-"""Kimi Delta Attention in plain PyTorch, a chunk of tokens at a time.
+"""KDA a chunk of tokens at a time: equal to the recurrence up to rounding, and much quicker."""
 
-It equals :func:`tercet.reference.kda` up to rounding, and is fast enough to train a model with.
-"""
-
+import functools
 from typing import Any
 
 import torch
@@ -11,44 +9,62 @@ from torch.nn import functional
 
 from tercet.reference.kda import over_documents
 
-_CHUNK = 32
+
+def chunked_kda(
+    *tokens: Tensor, chunk: int = 64, block: int = 16, **arguments: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Takes the arguments of ``tercet.reference.kda``.
+
+    The decay over half a ``block`` of tokens must fit the type, as must its inverse. Blocks of 16
+    take gates down to -5 in fp32 and -80 in float64, and blocks of 1 take any.
+    """
+    recur = functools.partial(_recur, chunk=chunk, block=block)
+    q = tokens[0] if tokens else arguments["q"]
+    with torch.autocast(q.device.type, enabled=False):
+        return over_documents(recur, *tokens, **arguments)
 
 
-def chunked_kda(*tokens: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
-    """Takes the arguments of :func:`tercet.reference.kda`, with gates of any strength."""
-    with torch.autocast(tokens[0].device.type, enabled=False):
-        return over_documents(_recur, *tokens, **options)
+def _overlaps(q: Tensor, k: Tensor, total: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Each query, and each key, times the decayed keys before it in its chunk."""
+    position = torch.arange(k.shape[-2], device=k.device)
+    later_block = position[::block, None] + block <= position
+    blocks = torch.unflatten(total, -2, (-1, block))
+    middle = blocks[..., block // 2, None, :]
+    since_middle = (blocks - middle).exp()
+    until_middle = (middle - total[..., None, :, :]).masked_fill(later_block[..., None], 0).exp()
+    keys = (k[..., None, :, :] * until_middle).mT
+
+    def times_keys(x: Tensor) -> Tensor:
+        return torch.flatten(torch.unflatten(x, -2, (-1, block)) * since_middle @ keys, -3, -2)
+
+    return times_keys(q).tril(), times_keys(k).tril(-1)
 
 
-def _recur(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Batched, activated inputs and the first state, to the output and the last state."""
-    length, state = inputs[0].shape[1], inputs[5]
+def _recur(*inputs: Tensor, chunk: int, block: int) -> tuple[Tensor, Tensor]:
+    q, k, v, g, beta, state = inputs
+    length = q.shape[1]
     if length == 0:
-        return inputs[2], state
-    q, k, v, g, beta = (_in_chunks(x) for x in (*inputs[:4], inputs[4][..., None]))
+        return v, state
+
+    def in_chunks(x: Tensor) -> Tensor:  # [chunks, B, H, chunk, width]
+        x = functional.pad(x, (0, 0, 0, 0, 0, -length % chunk))
+        return torch.unflatten(x, 1, (-1, chunk)).permute(1, 0, 3, 2, 4).contiguous()
+
+    q, k, v, g, beta = map(in_chunks, (q, k, v, g, beta[..., None]))
     total = g.cumsum(dim=-2)
-    from_start, to_end = total.exp(), (total[..., -1:, :] - total).exp()
-    # Decays are taken pair by pair, as exp(-total) would overflow.
-    causal = torch.ones(_CHUNK, _CHUNK, dtype=torch.bool, device=q.device).tril()[..., None]
-    between = (total[..., None, :] - total[..., None, :, :]).where(causal, -torch.inf).exp()
-    reads, overlaps = ((between * k[..., None, :, :]) @ torch.stack([q, k], dim=-1)).unbind(-1)
-    targets = beta * torch.cat([k * from_start, v], dim=-1)
-    solved = torch.linalg.solve_triangular(
-        (beta * overlaps).tril(-1), targets, upper=False, unitriangular=True
+    from_start, last = total.exp(), total[..., -1:, :]
+    query_overlaps, key_overlaps = _overlaps(q, k, total, block)
+    identity = torch.eye(chunk, dtype=k.dtype, device=k.device)
+    inverse = torch.linalg.solve_triangular(
+        beta * key_overlaps, identity, upper=False, unitriangular=True
     )
-    w, u = solved.split([k.shape[-1], v.shape[-1]], dim=-1)
+    mixing = inverse * beta.mT
+    steps = mixing @ v, mixing @ (k * from_start), (k * (last - total).exp()).mT, last.exp().mT
 
-    entering, writes = [], []
-    steps = w, u, (k * to_end).mT, from_start[..., -1:, :].mT
-    for w_c, u_c, k_c, decay in zip(*(x.unbind(2) for x in steps), strict=True):
-        entering.append(state)
-        writes.append(u_c - w_c @ state)
-        state = torch.addcmul(k_c @ writes[-1], decay, state)
-    out = (q * from_start) @ torch.stack(entering, dim=2) + reads @ torch.stack(writes, dim=2)
-    return out.flatten(2, 3).transpose(1, 2)[:, :length], state
-
-
-def _in_chunks(x: Tensor) -> Tensor:
-    """``[B, T, H, D]`` as ``[B, H, chunks, tokens, D]``. Added zeros leave the state as it is."""
-    padded = functional.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % _CHUNK))
-    return torch.unflatten(padded, 2, (-1, _CHUNK))
+    states, writes = [], []
+    for values, keys, keys_to_end, decay in zip(*steps, strict=True):
+        states.append(state)
+        writes.append(values - keys @ state)
+        state = torch.addcmul(keys_to_end @ writes[-1], decay, state)
+    out = (q * from_start) @ torch.stack(states) + query_overlaps @ torch.stack(writes)
+    return out.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :length], state

@@ -35,11 +35,12 @@ def svg(run: Run) -> str:
         raise UserError("--chart needs a run with GPU cases")
 
     results = {result.name: result for result in run.results}
+    bars = {title: cases for title, cases in _BARS.items() if cases.keys() & results.keys()}
     with rc_context(_STYLE):
-        figure = Figure(figsize=(9, 6), layout="constrained")
-        attention, *others = figure.subplots(2, 2).flat
+        figure = Figure(figsize=(3.8 * (1 + len(bars)), 3.4), layout="constrained")
+        attention, *others = figure.subplots(1, 1 + len(bars), squeeze=False).flat
         _draw_attention(attention, results, run.ceilings["cuda"].flops_per_second)
-        for axes, (title, cases) in zip(others, _BARS.items(), strict=True):
+        for axes, (title, cases) in zip(others, bars.items(), strict=True):
             _draw_times(axes, title, {label: results.get(name) for name, label in cases.items()})
         for axes in figure.axes:
             axes.spines[["top", "right"]].set_visible(False)

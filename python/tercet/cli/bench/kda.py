@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tercet.cli.bench import contenders as by
 from tercet.cli.bench.case import Case
-from tercet.cli.bench.kda_chunked import chunked_kda
 from tercet.cli.bench.kda_problem import LOWER_BOUND, Kda, KdaProblem, KdaStep
+from tercet.reference.kda_chunked import chunked_kda
 
 GROUPS = {
     "kda": "Kimi Delta Attention: forward, and forward with backward",

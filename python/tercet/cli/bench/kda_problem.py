@@ -8,8 +8,8 @@ from torch import Tensor
 
 import tercet
 from tercet.cli.bench.inputs import normal, size_bytes
-from tercet.cli.bench.kda_chunked import chunked_kda
 from tercet.cli.bench.problem import Passes, Problem, over
+from tercet.reference.kda_chunked import chunked_kda
 
 _SAMPLED_HEADS = 4
 LOWER_BOUND = -5.0

@@ -168,8 +168,9 @@ LIGER = by.Contender("Liger-Kernel", _liger, rounds=True)
 
 
 def cases() -> Iterator[Case]:
-    forms: tuple[Form, ...] = ("separate", "through", "fused")
-    for width in (4096, 7168):
+    forms: tuple[Form, ...] = ("fused", "through", "separate")
+    # The case with peers comes last, as torch.compile keeps the others waiting for minutes.
+    for width in (7168, 4096):
         yield Case(f"mhc-forward-separate-c{width}", Connection(8192, width, "separate"), "forward")
         yield Case(f"mhc-forward-fused-c{width}", Connection(8192, width, "fused"), "forward")
         for form in forms:
