@@ -17,8 +17,7 @@
 // A block takes items of one chunk and head in turn; each of its two warpgroups has 64 channels.
 // While it computes, the next item's states are on their way. chunk.cuh has the layout.
 //
-// Code that misses the instruction cache arrives at about one instruction in eight clocks, so every
-// part of the main loop is itself a rolled loop.
+// Unrolled, the main loop would outgrow the instruction cache, so each part is a rolled loop.
 #include <algorithm>
 
 #include "cuda/launch.cuh"

@@ -6,10 +6,9 @@
 //
 // A block takes one head of one segment of a document. Nothing but the results goes to memory.
 //
-//   8 preparing warps    each owns a stage: loads 16 tokens, prepares their factors,   120
-//   registers
-//                        and later writes their results
-//   2 x carrier          holds 64 value channels of the transposed state in fp32      144
+//   8 preparing warps    each owns a stage: loads 16 tokens, prepares their      112 registers
+//                        factors, and later writes their results
+//   2 x carrier          holds 64 value channels of the transposed state         144
 //
 // With few heads, prepare.cu has made the factors on all SMs, and those warps only copy them.
 //

@@ -93,5 +93,6 @@ def _draw_times(axes: Any, title: str, results: Mapping[str, Result | None]) -> 
         colour = _PEER_COLOURS[(slot - 1) % len(_PEER_COLOURS)] if slot else _OUR_COLOUR
         if bars:
             drawn = axes.bar([*bars], [*bars.values()], width, color=colour, label=name)
-            axes.bar_label(drawn, fmt="%.2f", fontsize=7)
+            axes.bar_label(drawn, fmt="%.2f", fontsize=6)
     axes.set_xticks(range(len(results)), [*results])
+    axes.margins(y=0.3)  # for the legend
