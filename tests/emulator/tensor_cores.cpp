@@ -157,6 +157,7 @@ float truncated_dot(const Fp8Line& a, const Fp8Line& b, float addend) {
 
 void finish_e4m3(const Product& product) {
   std::vector<Fp8Line> rows;
+  rows.reserve(kRows);
   for (int row = 0; row < kRows; ++row) rows.emplace_back(product.a, row);
   for (int column = 0; column < product.instruction.columns; ++column) {
     const Fp8Line b(product.b, column);
