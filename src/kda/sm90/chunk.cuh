@@ -45,7 +45,7 @@ struct RunGates {
 struct TokenTensors {
   enum Name : uint8_t { kQ, kK, kG, kDOut, kErrors, kDq, kDk, kDv, kDg, kDBeta, kCount };
 
-  Rows rows[kCount];
+  Rows rows[kCount];  // NOLINT(modernize-use-default-member-init): it comes from the arguments
 
   TokenTensors(const BackwardParams& p, const GradientScratch& scratch)
       : rows{p.q, p.k, p.g, p.d_out, scratch.errors, scratch.dq, scratch.dk, p.dv, p.dg, p.d_beta} {
@@ -277,6 +277,7 @@ class ChunkRows {
       }
       return;
     }
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a copy of no bytes reads nothing
     const auto* from = reinterpret_cast<const uint4*>(kept) + thread_;
 #pragma unroll
     for (int warp = 0; warp < kWidth / kWarpValues; ++warp) {
