@@ -1,6 +1,6 @@
 """Training kernels for DeepSeek Sparse Attention, Kimi Delta Attention and mHC on Hopper."""
 
-from tercet import nn, reference
+from tercet import nn, parallel, reference
 from tercet._backends import BackendWarning, Plan, explain, record_backends
 from tercet._library import __version__, built_backends
 from tercet.ops.attention_target import Teacher, attention_target
@@ -55,6 +55,7 @@ __all__ = [
     "mhc_post_pre",
     "mhc_pre",
     "nn",
+    "parallel",
     "quantize_fp8",
     "record_backends",
     "reference",

@@ -219,7 +219,7 @@ def test_bad_inputs_are_named():
     layer, x, ranges = make(), torch.randn(5, DIM), KeyRanges.causal(5)
     with pytest.raises(ValueError, match=r"x must be \[T, 24\] or \[B, T, 24\], got \[5, 23\]"):
         layer(x[:, 1:], ranges)
-    with pytest.raises(TypeError, match="ranges must be a KeyRanges, got NoneType"):
+    with pytest.raises(TypeError, match="KeyRanges or a ShardedSequence, got NoneType"):
         layer(x, None)
     with pytest.raises(ValueError, match=r"ranges must be \[4\] on cpu, as x is, got \[5\]"):
         layer(x[1:], ranges)

@@ -1,5 +1,7 @@
 """Sharded sequences, their gathers and their halos, on real processes."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,6 +109,24 @@ def halos(group, layout, device):
             assert torch.equal(shard.grad, sequence.shard(whole.grad, 1))
 
 
+def groups(group, layout, device):
+    """DeepSeek-V4 pools 8 tokens into each of its rows of 4."""
+    for sequence in sequences(group, layout):
+        whole = whole_numbers(2, sequence.length, 3, device=device).requires_grad_()
+        rows = [whole[:, :0, None].expand(2, 0, 8, 3)]
+        for begin, end in pairwise(sequence.offsets):
+            padded = torch.nn.functional.pad(whole[:, begin:end], (0, 0, 4, 0))
+            rows += [padded[:, None, i : i + 8] for i in range(0, end - begin - 3, 4)]
+        expected = torch.cat(rows, 1)
+        upstream = whole_numbers(*expected.shape, device=device)
+        expected.backward(upstream)
+        shard, compressed = sequence.shard(whole.detach(), 1), sequence.compressed(4)
+        result = parallel.token_groups(shard.requires_grad_(), 4, sequence, span=8)
+        result.backward(compressed.shard(upstream, 1))
+        assert torch.equal(result, compressed.shard(expected, 1))
+        assert torch.equal(shard.grad, sequence.shard(whole.grad, 1))
+
+
 def convolutions(group, layout, device):
     for sequence in sequences(group, layout):
         batch, offsets = ((), sequence.offsets) if sequence.packed else ((2,), None)
@@ -128,6 +148,6 @@ def convolutions(group, layout, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("on", GROUPS)
-@pytest.mark.parametrize("check", [gathers, halos, convolutions])
+@pytest.mark.parametrize("check", [gathers, halos, groups, convolutions])
 def test_ranks_match_one(ranks, check, on, layout, device):
     ranks.run(check, layout, device, on=on)

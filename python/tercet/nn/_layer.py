@@ -2,19 +2,36 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tercet import reference
+from tercet.nn.rope import document_positions
+from tercet.ops._common import check_tensor
 from tercet.ops.key_ranges import KeyRanges
+from tercet.parallel.sequence import ShardedSequence
 from tercet.reference.kda_chunked import chunked_kda
 
 _BACKENDS = (None, "sm90", "cuda", "cpu", "reference")
 
 # In place of definitions that loop over tokens, which are too slow to train with.
 _FASTER_DEFINITIONS = {"kda": functools.partial(chunked_kda, chunk=32, block=1)}
+
+
+class Context(NamedTuple):
+    """What an attention layer's tokens see, where they stand, and which ranks hold the rest."""
+
+    ranges: KeyRanges
+    positions: Tensor
+    sequence: ShardedSequence | None
+
+    def start_gather(self, keys: Tensor) -> Callable[[], Tensor]:
+        """Sends this rank's keys on their way, and returns the call that gives every rank's."""
+        if self.sequence is None:
+            return lambda: keys
+        return self.sequence.start_unshard(keys, -2).wait
 
 
 class Layer(nn.Module):
@@ -65,13 +82,26 @@ class Layer(nn.Module):
         if x.dim() not in (2, 3) or x.shape[-1] != dim:
             self._require(False, "x", f"[T, {dim}] or [B, T, {dim}]", list(x.shape))
 
-    def _check_input(
-        self, x: Tensor, dim: int, ranges: KeyRanges, positions: Tensor | None
-    ) -> None:
+    def _context(
+        self,
+        x: Tensor,
+        dim: int,
+        ranges: KeyRanges | ShardedSequence,
+        positions: Tensor | None,
+        indices: Tensor | None,
+    ) -> Context:
+        """Checks an attention layer's arguments, which must be done before any key is sent."""
         self._check_tokens(x, dim)
-        name = type(self).__name__
+        name, sequence = type(self).__name__, None
+        if isinstance(ranges, ShardedSequence):
+            ranges.check_shard(name, "x", x, -2)
+            sequence, ranges = ranges, ranges.ranges(device=x.device)
+            positions = sequence.positions(x.device) if positions is None else positions
         if not isinstance(ranges, KeyRanges):
-            raise TypeError(f"{name}: ranges must be a KeyRanges, got {type(ranges).__name__}")
+            raise TypeError(
+                f"{name}: ranges must be a KeyRanges or a ShardedSequence, "
+                f"got {type(ranges).__name__}"
+            )
         for label, tensor in (("ranges", ranges.start), ("positions", positions)):
             if tensor is None:
                 continue
@@ -81,6 +111,16 @@ class Layer(nn.Module):
                     f"{name}: {label} must be {list(shape)} on {x.device}, as x is, "
                     f"got {list(tensor.shape)} on {tensor.device}"
                 )
+        if indices is not None:
+            check_tensor(name, "indices", indices)
+            found = indices.dtype, indices.shape[:-1], indices.device
+            if found != (torch.int32, x.shape[:-1], x.device):
+                raise ValueError(
+                    f"{name}: indices must be int32 {list(x.shape[:-1])} lists on {x.device}, "
+                    f"got {indices.dtype} {list(indices.shape)} on {indices.device}"
+                )
+        positions = document_positions(ranges) if positions is None else positions
+        return Context(ranges, positions, sequence)
 
 
 def normalize(norm: nn.RMSNorm | nn.LayerNorm, x: Tensor) -> Tensor:

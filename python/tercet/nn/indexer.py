@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from tercet.nn._layer import Layer, normalize, without_padding
-from tercet.nn.rope import document_positions, rotate, rotation
+from tercet.nn.rope import rotate, rotation
 from tercet.ops._common import widened
 from tercet.ops.attention_target import Teacher
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
 from tercet.ops.key_ranges import KeyRanges
+from tercet.parallel.sequence import ShardedSequence
 
 
 class IndexerOutput(NamedTuple):
@@ -70,7 +71,7 @@ class LightningIndexer(Layer):
     def forward(
         self,
         x: Tensor,
-        ranges: KeyRanges,
+        ranges: KeyRanges | ShardedSequence,
         *,
         query: Tensor | None = None,
         positions: Tensor | None = None,
@@ -80,22 +81,26 @@ class LightningIndexer(Layer):
         """Picks keys for ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
 
         Args:
+            ranges: The mask, or the sequence of which ``x`` is this rank's shard. The result then
+                has the keys of all ranks, and its picks count them in token order.
             query: What the queries are projected from, by default ``x``.
             positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to return instead of choosing, so that :meth:`loss` is taken over them.
             dense: Whether to pick nothing, so that :meth:`loss` is taken over every visible key.
         """
-        self._check_input(x, self.dim, ranges, positions)
+        context = self._context(x, self.dim, ranges, positions, indices)
+        ranges = context.ranges
         self._require(not dense or indices is None, "indices", "None if dense", "a tensor")
         query = x if query is None else query
         if query.shape != (shape := (*x.shape[:-1], self.query_dim)):
             self._require(False, "query", str(list(shape)), list(query.shape))
         x, query = without_padding(x.detach(), ranges), without_padding(query.detach(), ranges)
-        positions = document_positions(ranges) if positions is None else positions
-        turn = rotation(positions, self.rope_dim, self.rope_base)
-        q = self._rope(self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim)), turn)
+        turn = rotation(context.positions, self.rope_dim, self.rope_base)
         k = self._rope(normalize(self.k_norm, self.k_proj(x)).unsqueeze(-2), turn).squeeze(-2)
+        gathered = context.start_gather(k)
+        q = self._rope(self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim)), turn)
         weights = widened(self.weights_proj(x)) * (self.num_heads * self.head_dim) ** -0.5
+        k = gathered()
         if indices is None and not dense:
             indices = self._call(index_topk, q, k, weights, self.topk, ranges)
         return IndexerOutput(indices, q, k, weights)
@@ -104,11 +109,17 @@ class LightningIndexer(Layer):
         self,
         picks: IndexerOutput,
         target: Teacher | Tensor,
-        ranges: KeyRanges,
+        ranges: KeyRanges | ShardedSequence,
         *,
         divisor: float | Tensor | None = None,
     ) -> Tensor:
-        """The mean KL(attention || indexer) over the picks, as in :func:`tercet.indexer_loss`."""
+        """The mean KL(attention || indexer) over the picks, as in :func:`tercet.indexer_loss`.
+
+        Of a sharded sequence it is this rank's term, and a :class:`Teacher` has all ranks' keys.
+        """
+        if isinstance(ranges, ShardedSequence):
+            divisor = ranges.divisor(picks.q.shape[:-3].numel()) if divisor is None else divisor
+            ranges = ranges.ranges(device=picks.q.device)
         indices, *scoring = picks
         kl: Tensor = self._call(indexer_loss, *scoring, target, indices, ranges, divisor=divisor)
         return kl

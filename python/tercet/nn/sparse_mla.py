@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tercet.nn._layer import Layer, normalize, without_padding
+from tercet.nn._layer import Context, Layer, normalize, without_padding
 from tercet.nn.indexer import LightningIndexer
-from tercet.nn.rope import document_positions, rotate, rotation
+from tercet.nn.rope import rotate, rotation
 from tercet.ops.attention_target import Teacher
+from tercet.ops.indexer_loss import check_reduction
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import sparse_attention
+from tercet.parallel.sequence import ShardedSequence
 
 
 class SparseMLAOutput(NamedTuple):
@@ -117,7 +119,7 @@ class SparseMLA(Layer):
     def forward(
         self,
         x: Tensor,
-        ranges: KeyRanges,
+        ranges: KeyRanges | ShardedSequence,
         *,
         positions: Tensor | None = None,
         indices: Tensor | None = None,
@@ -128,25 +130,26 @@ class SparseMLA(Layer):
         """Attends within ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
 
         Args:
-            ranges: The mask. A token with an empty range is padding.
+            ranges: The mask. A token with an empty range is padding. Or the sequence of which ``x``
+                is this rank's shard: the KL is then this rank's term of a sum over the group.
             positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to attend to instead of the indexer's, such as another layer's.
             dense: Whether attention and the KL take every visible key, to warm the indexer up.
             need_kl: Whether to compute the indexer's loss. Add it to the model's to train it.
             kl_divisor: What the KL's sum is divided by; by default the tokens that are not padding.
         """
-        self._check_input(x, self.dim, ranges, positions)
+        context = self._context(x, self.dim, ranges, positions, indices)
         self._require(not dense or indices is None, "indices", "None if dense", "a tensor")
-        positions = document_positions(ranges) if positions is None else positions
-        query, q, kv, options = self._project(x, ranges, positions)
+        if self.indexer is None and indices is None and not dense:
+            raise ValueError("SparseMLA: a layer built with topk=None needs indices, got None")
+        check_reduction("mean", kl_divisor)
+        query, q, kv, options = self._project(x, context)
         if self.indexer is not None and (need_kl or (indices is None and not dense)):
             picks = self.indexer(
-                x, ranges, query=query, positions=positions, indices=indices, dense=dense
+                x, ranges, query=query, positions=context.positions, indices=indices, dense=dense
             )
             indices = picks.indices
-        if indices is None and not dense:
-            raise ValueError("SparseMLA: a layer built with topk=None needs indices, got None")
-        out, lse = self._call(sparse_attention, q, kv, indices, ranges, **options)
+        out, lse = self._call(sparse_attention, q, kv, indices, context.ranges, **options)
         kl = None
         if self.indexer is not None and need_kl:
             teacher = Teacher(q, kv, lse, **options)
@@ -156,36 +159,47 @@ class SparseMLA(Layer):
 
     @torch.no_grad()
     def caught_mass(
-        self, x: Tensor, ranges: KeyRanges, indices: Tensor, *, positions: Tensor | None = None
+        self,
+        x: Tensor,
+        ranges: KeyRanges | ShardedSequence,
+        indices: Tensor,
+        *,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """The share of dense attention's probability that falls on ``indices``.
 
         Returns ``[T, H]`` or ``[B, T, H]``, with NaN for padding. It costs a dense forward pass.
         """
-        self._check_input(x, self.dim, ranges, positions)
-        positions = document_positions(ranges) if positions is None else positions
-        _, q, kv, options = self._project(x, ranges, positions)
-        picked: Tensor = self._call(sparse_attention, q, kv, indices, ranges, **options)[1]
-        dense: Tensor = self._call(sparse_attention, q, kv, None, ranges, **options)[1]
+        context = self._context(x, self.dim, ranges, positions, indices)
+        _, q, kv, options = self._project(x, context)
+        picked: Tensor = self._call(sparse_attention, q, kv, indices, context.ranges, **options)[1]
+        dense: Tensor = self._call(sparse_attention, q, kv, None, context.ranges, **options)[1]
         return (picked - dense).exp()
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, scale={self.scale:.4g}, backend={self.backend!r}"
 
     def _project(
-        self, x: Tensor, ranges: KeyRanges, positions: Tensor
+        self, x: Tensor, context: Context
     ) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
-        """``query``, then attention's ``q``, ``kv`` and keyword arguments."""
-        query = x = without_padding(x, ranges)
+        """``query``, then attention's ``q``, ``kv`` and keyword arguments.
+
+        The keys come first, so that they travel between ranks while the queries are projected.
+        """
+        query = x = without_padding(x, context.ranges)
+        kv, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], dim=-1)
+        gathered_kv = context.start_gather(normalize(self.kv_norm, kv))
+        if self.rope_dim:
+            turn = rotation(context.positions, self.rope_dim, self.rope_base)
+            k_rope = rotate(k_rope.unsqueeze(-2), turn, interleaved=True).squeeze(-2)
+            gathered_rope = context.start_gather(k_rope)
         if self.q_down is not None and self.q_norm is not None:
             query = normalize(self.q_norm, self.q_down(x))
         heads = self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim + self.rope_dim))
         q, q_rope = heads.split([self.head_dim, self.rope_dim], dim=-1)
-        kv, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], dim=-1)
+        absorbed = torch.einsum("...hd,hdc->...hc", q, self.k_up)
         options: dict[str, Any] = {"scale": self.scale}
         if self.rope_dim:
-            turn = rotation(positions, self.rope_dim, self.rope_base)
             options["q_rope"] = rotate(q_rope, turn, interleaved=True)
-            options["k_rope"] = rotate(k_rope.unsqueeze(-2), turn, interleaved=True).squeeze(-2)
-        absorbed = torch.einsum("...hd,hdc->...hc", q, self.k_up)
-        return query, absorbed, normalize(self.kv_norm, kv), options
+            options["k_rope"] = gathered_rope()
+        return query, absorbed, gathered_kv(), options

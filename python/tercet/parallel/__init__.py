@@ -1,11 +1,16 @@
 """Training across devices, on ``torch.distributed``."""
 
+from tercet.parallel.attention import Window, dsa, sparse_attention
 from tercet.parallel.conv import causal_conv
-from tercet.parallel.halo import halo
+from tercet.parallel.halo import halo, token_groups
 from tercet.parallel.sequence import ShardedSequence
 
 __all__ = [
     "ShardedSequence",
+    "Window",
     "causal_conv",
+    "dsa",
     "halo",
+    "sparse_attention",
+    "token_groups",
 ]

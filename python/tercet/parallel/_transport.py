@@ -77,7 +77,7 @@ def broadcast(x: Tensor, peer: int, group: ProcessGroup | None) -> Transfer:
 
 
 def send(x: Tensor, peer: int, group: ProcessGroup | None) -> Transfer:
-    """Sends ``x``. Under NCCL the messages between two ranks, in both directions, form one queue."""
+    """Sends ``x``. NCCL has one queue for both directions between two ranks."""
     source = _outgoing(x, group)
     return Transfer(dist.isend(source, group=group, group_dst=peer), x, x.device, source)
 

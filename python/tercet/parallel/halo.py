@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from tercet.ops._common import check_tensor
+from tercet.ops.key_ranges import as_counts
 from tercet.parallel import _transport
 from tercet.parallel.sequence import ShardedSequence, check_sequence
 
@@ -29,6 +31,52 @@ def halo(x: Tensor, width: int, sequence: ShardedSequence, dim: int = -2) -> Ten
         raise ValueError(f"halo: width must be an int, at least 0, got {width!r}")
     rows: Tensor = _Exchange.apply(x, dim % x.dim(), width, sequence)
     return rows.unflatten(0, (len(sequence.fragments), width)).movedim(1, dim % x.dim() + 1)
+
+
+def token_groups(
+    x: Tensor, ratio: int, sequence: ShardedSequence, *, span: int | None = None
+) -> Tensor:
+    """The tokens that a compressor pools into this rank's rows of ``sequence.compressed(ratio)``.
+
+    Args:
+        x: This rank's shard, ``[T, C]`` or ``[B, T, C]``.
+        span: How many tokens a row reads, up to its last: by default ``ratio``. Those before its
+            document are zero.
+
+    Returns:
+        ``[rows, span, C]``, after ``B`` if ``x`` has it.
+    """
+    check_tensor("token_groups", "x", x, (2, 3))
+    check_sequence("token_groups", sequence)
+    sequence.check_shard("token_groups", "x", x, -2)
+    span = ratio if span is None else span
+    check_positive("token_groups", ratio=ratio, span=span)
+    last_rows: list[int] = []
+    for piece, row in zip(sequence.pieces(), sequence.local_offsets(), strict=False):
+        first = row + (ratio - 1 - piece.before) % ratio
+        last_rows += range(first, row + piece.stop - piece.start, ratio)
+    last = as_counts("token_groups", "rows", last_rows, x.device)[:, None]
+    joined, rows = with_halos(x, span - 1, sequence)
+    distance = torch.arange(span - 1, -1, -1, device=x.device)
+    in_document = distance <= sequence.positions(x.device)[last]
+    return joined[..., rows[last] - distance, :].where(in_document[..., None], 0)
+
+
+def with_halos(x: Tensor, width: int, sequence: ShardedSequence) -> tuple[Tensor, Tensor]:
+    """``[(B,) T, C]`` with each fragment after its halo, and the row that each token has there."""
+    parts, rows = [], []
+    halos = halo(x, width, sequence)
+    for index, (fragment, before) in enumerate(zip(sequence.fragments, halos, strict=True)):
+        parts += [before, x.narrow(-2, fragment.row, fragment.length)]
+        first = fragment.row + (index + 1) * width
+        rows.append(torch.arange(first, first + fragment.length, device=x.device))
+    return torch.cat(parts, -2), torch.cat(rows)
+
+
+def check_positive(operator: str, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{operator}: {name} must be an int, at least 1, got {size!r}")
 
 
 class _Run(NamedTuple):

@@ -64,7 +64,7 @@ class ShardedSequence:
             ``"zigzag"`` gives it ``r`` and ``2P - 1 - r`` of ``2P``, which evens out causal work.
         offsets: Cumulative document lengths with a leading zero, read on the host. Documents may be
             empty, and later tokens are padding. By default the sequence is one document.
-        cuts: Cumulative fragment lengths, from 0 to ``length``. By default they differ by at most 1.
+        cuts: Cumulative fragment lengths, from 0 to ``length``. By default they are even.
 
     Attributes:
         rank, size: This rank's place in the group, and the group's size.
@@ -153,6 +153,11 @@ class ShardedSequence:
             self.offsets, self.length, window=window, ratio=ratio, device=device
         )
         return KeyRanges(self.shard(whole.start, 0), self.shard(whole.end, 0), whole.max_keys)
+
+    def divisor(self, rows: int = 1, ratio: int = 1) -> int:
+        """The queries that see a key, on all ranks and in ``rows`` batch rows, but at least 1."""
+        lengths = (end - begin for begin, end in itertools.pairwise(self.offsets))
+        return max(rows * sum(max(length - ratio + 1, 0) for length in lengths), 1)
 
     def compressed(self, ratio: int) -> "ShardedSequence":
         """The sequence of rows that each stand for ``ratio`` tokens of one document.
