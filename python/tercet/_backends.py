@@ -77,7 +77,9 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, BackendWarning, stacklevel=2)
 
 
-def launch(operator: str, backend: str | None, device: torch.device, *fields: Any) -> None:
+def launch(
+    operator: str, backend: str | None, device: torch.device, *fields: Any, run: bool = True
+) -> None:
     """Checks, plans and runs a native operator; ``fields`` follow the order of its C++ struct."""
     if backend not in _BACKENDS:
         raise ValueError(
@@ -100,7 +102,8 @@ def launch(operator: str, backend: str | None, device: torch.device, *fields: An
             plans.append(plan)
     if missed_sm90:
         _warn_once(f"{operator} takes the slower cuda backend: {reason}")
-    call(_workspace(int(workspace_bytes), device), *options, *fields)
+    if run:
+        call(_workspace(int(workspace_bytes), device), *options, *fields)
 
 
 def _workspace(size_bytes: int, device: torch.device) -> torch.Tensor:

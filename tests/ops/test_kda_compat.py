@@ -224,8 +224,8 @@ def test_fla_needs_a_state_for_each_document(function):
         through(function)(**inputs)
 
 
-def test_fla_context_parallelism_is_refused():
-    with pytest.raises(NotImplementedError, match="cp_context must be None"):
+def test_fla_context_must_be_one():
+    with pytest.raises(TypeError, match="cp_context must come from build_cp_context, got object"):
         through(fla.chunk_kda, cp_context=object())(**small())
 
 

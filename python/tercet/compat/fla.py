@@ -1,20 +1,105 @@
 """The Kimi Delta Attention of flash-linear-attention (FLA) 0.5.2, with its signatures."""
 
+import math
 import warnings
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from tercet.ops._common import check_optional, check_tensor
+from tercet.ops._kda_inputs import op_inputs
 from tercet.ops.kda import kda
 from tercet.ops.kda_step import kda_step
 from tercet.ops.kda_summary import kda_summary
+from tercet.ops.key_ranges import as_offsets
+from tercet.parallel.kda_exchange import Relay
+from tercet.parallel.kda_shard import run_shard
+from tercet.parallel.kda_stretches import cut_tokens
+from tercet.parallel.sequence import ShardedSequence
 
-__all__ = ["chunk_kda", "fused_recurrent_kda"]
+__all__ = ["FLACPContext", "build_cp_context", "chunk_kda", "fused_recurrent_kda"]
 
 _TOKENS = "q", "k", "v", "g", "beta"
+
+
+@dataclass(frozen=True)
+class FLACPContext:
+    """One rank's share of packed documents, from :func:`build_cp_context`.
+
+    Attributes:
+        cu_seqlens, cu_seqlens_cpu: The int32 offsets within this shard, without empty documents.
+        is_first_rank, is_last_rank: Whether no document crosses the shard's start, or its end.
+        pre_num_ranks, post_num_ranks: How many other ranks hold its first and its last document,
+            before and after it.
+        pre_num_conv_tokens: The tokens of its first document on earlier ranks.
+        sequence: The same shard as :mod:`tercet.parallel` takes it.
+    """
+
+    group: ProcessGroup
+    cu_seqlens: Tensor
+    cu_seqlens_cpu: Tensor
+    is_last_rank: bool
+    pre_num_ranks: int
+    is_first_rank: bool
+    post_num_ranks: int
+    conv1d_kernel_size: int | None
+    pre_num_conv_tokens: int
+    sequence: ShardedSequence
+
+    @property
+    def num_seqs(self) -> int:
+        return len(self.cu_seqlens) - 1
+
+    @property
+    def is_cp_enabled(self) -> bool:
+        return True
+
+    def copy_for_backward(self) -> "FLACPContext":
+        return replace(
+            self, cu_seqlens=self.cu_seqlens.clone(), cu_seqlens_cpu=self.cu_seqlens_cpu.clone()
+        )
+
+
+def build_cp_context(
+    cu_seqlens: Tensor,
+    group: ProcessGroup,
+    conv1d_kernel_size: int | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> FLACPContext:
+    """Cuts the documents of a whole sequence into equal contiguous shards. It sends nothing.
+
+    ``cu_seqlens`` is read on the host, unless ``cu_seqlens_cpu`` is given.
+    """
+    operator = "build_cp_context"
+    check_tensor(operator, "cu_seqlens", cu_seqlens)
+    given = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
+    offsets = as_offsets(operator, "cu_seqlens", given, "cpu")
+    sequence = ShardedSequence(int(offsets[-1]), group, offsets=offsets)
+    if sequence.length == 0 or sequence.length % sequence.size:
+        raise ValueError(
+            f"{operator}: cu_seqlens must end with a positive multiple of the {sequence.size} "
+            f"ranks, got {sequence.length}"
+        )
+    pieces, local = sequence.pieces(), sequence.local_offsets()
+    before, after = pieces[0].before, pieces[-1].after
+    return FLACPContext(
+        group=group,
+        cu_seqlens=as_offsets(operator, "cu_seqlens", local, cu_seqlens.device),
+        cu_seqlens_cpu=as_offsets(operator, "cu_seqlens", local, "cpu"),
+        is_last_rank=after == 0,
+        pre_num_ranks=math.ceil(before / sequence.local_length),
+        is_first_rank=before == 0,
+        post_num_ranks=math.ceil(after / sequence.local_length),
+        conv1d_kernel_size=conv1d_kernel_size,
+        pre_num_conv_tokens=before,
+        sequence=sequence,
+    )
 
 
 def chunk_kda(
@@ -37,7 +122,7 @@ def chunk_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    cp_context: object = None,
+    cp_context: FLACPContext | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """:func:`tercet.kda` on batched input. Unknown keywords are ignored.
@@ -50,13 +135,16 @@ def chunk_kda(
             of ``chunk_size`` tokens (a keyword: 32 or 64), as ``[B, chunks, HV, K, V]`` in the type
             of ``k``. This reads ``cu_seqlens`` on the host, unless ``cu_seqlens_cpu`` is given.
         state_v_first: Whether states are ``[V, K]``. Such results are transposed views.
-        cp_context: Must be None.
+        cp_context: Makes the inputs this rank's shard, and replaces ``cu_seqlens``. No state can
+            then be given or returned.
 
     Returns:
         The output in the type of ``q``, and the fp32 final state or None.
     """
     if cp_context is not None:
-        raise NotImplementedError("chunk_kda: cp_context must be None: it runs on one device")
+        states = initial_state is not None or output_final_state or return_intermediate_states
+        _check_context(cp_context, states)
+        cu_seqlens = None
     state_v_first = _values_first("chunk_kda", state_v_first, kwargs)
     inputs = _inputs("chunk_kda", (q, k, v, g, beta), initial_state, cu_seqlens)
     if initial_state is not None and initial_state.dtype != torch.float32:
@@ -77,6 +165,8 @@ def chunk_kda(
     inputs["beta_limit"] = _beta_limit("chunk_kda", use_beta_sigmoid_in_kernel, allow_neg_eigval)
     if use_gate_in_kernel:
         inputs |= _gate("chunk_kda", kwargs.get("A_log"), kwargs.get("dt_bias"), lower_bound)
+    if cp_context is not None:
+        return _context_parallel(inputs, cp_context).to(q.dtype), None
 
     state = _oriented(initial_state, state_v_first)
     out, final_state = kda(
@@ -132,6 +222,42 @@ def fused_recurrent_kda(
             **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state
         )
     return out.to(v.dtype), _oriented(state, state_v_first) if output_final_state else None
+
+
+def _context_parallel(inputs: dict[str, Any], context: FLACPContext) -> Tensor:
+    """Reads only fields that FLA's own contexts have too."""
+    if (layout := getattr(context, "layout", "contiguous")) != "contiguous":
+        raise ValueError(f"chunk_kda: cp_context must have contiguous shards, got {layout}")
+    local = getattr(context, "cu_seqlens_cpu", None)
+    offsets = (context.cu_seqlens if local is None else local).tolist()
+    q, k, v, g, beta = tokens = [inputs.pop(name) for name in _TOKENS]
+    length = offsets[-1]
+    for name, x in zip(_TOKENS, tokens, strict=True):
+        if x.shape[:2] != (1, length):
+            raise ValueError(
+                f"chunk_kda: {name} must have the {length} tokens of cp_context's shard in one "
+                f"row, got {list(x.shape)}"
+            )
+    # A document that crosses an edge ends somewhere beyond it.
+    offsets[0] -= not context.is_first_rank
+    offsets[-1] += not context.is_last_rank
+    rank = dist.get_rank(context.group)
+    stretches = cut_tokens(range(length), offsets, rank - 1, rank + 1)
+    no_gate: dict[str, Any] = {"gate": None, "lower_bound": -5.0, "a_log": None, "dt_bias": None}
+    arguments = op_inputs("chunk_kda", (q, k, v, g, beta), None, **no_gate | inputs)
+    return run_shard(arguments, stretches, partial(Relay, context.group), None)
+
+
+def _check_context(context: object, states: bool) -> None:
+    fields = "group", "cu_seqlens", "is_first_rank", "is_last_rank"
+    if not all(hasattr(context, field) for field in fields):
+        kind = type(context).__name__
+        raise TypeError(f"chunk_kda: cp_context must come from build_cp_context, got {kind}")
+    if states:
+        raise ValueError(
+            "chunk_kda: cp_context must not come with initial_state, output_final_state or "
+            "return_intermediate_states"
+        )
 
 
 def _values_first(operator: str, state_v_first: bool, kwargs: dict[str, Any]) -> bool:

@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tercet import parallel
 from tercet.nn._layer import Layer
 from tercet.ops.causal_conv import causal_conv
 from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.kda import kda
 from tercet.ops.kda_step import kda_step
 from tercet.ops.key_ranges import as_offsets
+from tercet.parallel.sequence import ShardedSequence, check_sequence
 
 __all__ = ["KdaCache", "KdaOutput", "KimiDeltaAttention"]
 
 # A channel starts out forgetting at the product of its head's rate and its own step.
 _HEAD_RATES = 1.0, 16.0
 _CHANNEL_STEPS = 1e-3, 1e-1
+
+_Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class KdaCache(NamedTuple):
@@ -142,6 +146,7 @@ class KimiDeltaAttention(Layer):
         *,
         cache: KdaCache | None = None,
         output_cache: bool = False,
+        sequence: ShardedSequence | None = None,
     ) -> KdaOutput:
         """Attends within ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
 
@@ -150,8 +155,14 @@ class KimiDeltaAttention(Layer):
                 tokens are padding: what they hold is ignored, and their output is zero.
             cache: What came before each document or batch row. Gradients flow through it.
             output_cache: Whether to return the cache from which a later call or step continues.
+            sequence: Makes ``x`` this rank's shard of a sequence, and replaces the three arguments
+                above. The parameters' gradients are then this rank's terms of a sum over the group.
         """
         self._check_tokens(x, self.dim)
+        if sequence is not None:
+            alone = offsets is None and cache is None and not output_cache
+            self._require(alone, "offsets, cache and output_cache", "left out", "a sequence too")
+            return KdaOutput(self._shard(x, sequence), None)
         if offsets is not None:
             offsets = as_offsets(type(self).__name__, "offsets", offsets, x.device)
             x = x.where(torch.arange(x.shape[-2], device=x.device)[:, None] < offsets[-1], 0)
@@ -179,10 +190,31 @@ class KimiDeltaAttention(Layer):
             raise TypeError(f"{name}: cache must be a KdaCache, got {type(cache).__name__}")
         return cache
 
+    def _shard(self, x: Tensor, sequence: ShardedSequence) -> Tensor:
+        name = type(self).__name__
+        check_sequence(name, sequence)
+        sequence.check_shard(name, "x", x, -2)
+        if self.backend == "reference":
+            offsets = sequence.offsets if sequence.packed else None
+            return sequence.shard(self.forward(sequence.unshard(x, -2), offsets).output, -2)
+        if (tokens := sequence.local_offsets()[-1]) < sequence.local_length:
+            x = x.where(torch.arange(x.shape[-2], device=x.device)[:, None] < tokens, 0)
+        shared: dict[str, Any] = {"sequence": sequence, "backend": self.backend}
+
+        def convolve(proj: nn.Linear, conv: nn.Conv1d) -> Tensor:
+            weight = conv.weight.squeeze(1)
+            return parallel.causal_conv(proj(x), weight, conv.bias, activation="silu", **shared)
+
+        q = convolve(self.q_proj, self.q_conv)
+        k = convolve(self.k_proj, self.k_conv)
+        v = convolve(self.v_proj, self.v_conv)
+        q, k, v, g, beta = self._heads(x, q, k, v)
+        return self._gated(x, parallel.kda(q, k, v, g, beta, **shared, **self._options()))
+
     def _project(
         self, x: Tensor, cache: KdaCache | None, **documents: Any
-    ) -> tuple[tuple[Tensor, ...], tuple[Tensor, Tensor, Tensor]]:
-        """The five inputs of :func:`tercet.kda`, and the convolutions' final states."""
+    ) -> tuple[_Inputs, tuple[Tensor, Tensor, Tensor]]:
+        """The result of :meth:`_heads`, and the convolutions' final states."""
 
         def convolve(proj: nn.Linear, conv: nn.Conv1d, index: int) -> Any:
             options = {"activation": "silu", "initial_state": cache[index] if cache else None}
@@ -192,10 +224,14 @@ class KimiDeltaAttention(Layer):
         q, latest_q = convolve(self.q_proj, self.q_conv, 0)
         k, latest_k = convolve(self.k_proj, self.k_conv, 1)
         v, latest_v = convolve(self.v_proj, self.v_conv, 2)
-        q, k = (heads.unflatten(-1, (self.num_heads, self.head_dim)) for heads in (q, k))
-        v = v.unflatten(-1, (self.value_heads, self.value_dim))
+        return self._heads(x, q, k, v), (latest_q, latest_k, latest_v)
+
+    def _heads(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor) -> _Inputs:
+        """The five inputs of :func:`tercet.kda`, given the convolutions' results."""
+        q, k = (torch.unflatten(heads, -1, (self.num_heads, self.head_dim)) for heads in (q, k))
+        v = torch.unflatten(v, -1, (self.value_heads, self.value_dim))
         g = self.decay_up(self.decay_down(x)).unflatten(-1, (self.value_heads, self.head_dim))
-        return (q, k, v, g, self.beta_proj(x)), (latest_q, latest_k, latest_v)
+        return q, k, v, g, self.beta_proj(x)
 
     def _options(self) -> dict[str, Any]:
         """The activations that the operator fuses."""

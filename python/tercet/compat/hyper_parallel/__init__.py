@@ -23,7 +23,7 @@ from tercet.compat.hyper_parallel.indexer import (
     npu_sparse_lightning_indexer_grad_kl_loss,
     npu_sparse_lightning_indexer_kl_loss_grad,
 )
-from tercet.compat.hyper_parallel.kda import fused_chunk_kda
+from tercet.compat.hyper_parallel.kda import fused_chunk_kda, fused_chunk_kda_p2p
 from tercet.compat.hyper_parallel.mhc import (
     NpuMhcPostDFunction,
     NpuMhcPreClampSinkhornDFunction,
@@ -35,8 +35,11 @@ from tercet.compat.hyper_parallel.mhc import (
     npu_mhc_pre_sinkhorn,
     npu_mhc_pre_sinkhorn_backward,
 )
+from tercet.parallel.kda_boundary import AllGatherBoundary, GroupedAllGatherBoundary
 
 __all__ = [
+    "AllGatherBoundary",
+    "GroupedAllGatherBoundary",
     "NpuDenseLightningIndexerGradKlLossDFunction",
     "NpuDenseLightningIndexerSoftmaxLseDFunction",
     "NpuLightningIndexerDFunction",
@@ -51,6 +54,7 @@ __all__ = [
     "dsa_sparse_attention",
     "dsa_sparse_attention_rescale",
     "fused_chunk_kda",
+    "fused_chunk_kda_p2p",
     "npu_dense_lightning_indexer_grad_kl_loss",
     "npu_dense_lightning_indexer_softmax_lse",
     "npu_lightning_indexer",

@@ -1,15 +1,26 @@
 """hyper-parallel's Kimi Delta Attention."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from tercet.ops._common import check_tensor
+from tercet.ops._kda_inputs import op_inputs
 from tercet.ops.kda import kda
+from tercet.ops.key_ranges import as_offsets
+from tercet.parallel.kda_boundary import Boundary, check_boundary
+from tercet.parallel.kda_exchange import Relay, Route, ThroughBoundary
+from tercet.parallel.kda_shard import run_shard
+from tercet.parallel.kda_stretches import Stretch, cut_tokens
 
-__all__ = ["fused_chunk_kda"]
+__all__ = ["fused_chunk_kda", "fused_chunk_kda_p2p"]
 
+_P2P = "fused_chunk_kda_p2p"
 _TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -61,6 +72,100 @@ def fused_chunk_kda(
         beta_limit=1.0,
     )
     return out.to(value.dtype)
+
+
+def fused_chunk_kda_p2p(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    *,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    cp_group: ProcessGroup | None,
+    prev_rank: int | None,
+    next_rank: int | None,
+    cp_rank: int,
+    cp_size: int,
+    scale: float | None = None,
+    lower_bound: float = -5.0,
+    chunk_size: int = 64,
+    safe_gate: bool = True,
+    state_cp: Boundary | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+) -> Tensor:
+    """This rank's contiguous shard of :func:`fused_chunk_kda` over the whole sequence.
+
+    Every rank must run backward. The gradients of ``a_log`` and ``dt_bias`` are this rank's terms
+    of a sum over the group.
+
+    Args:
+        prev_rank, next_rank: The global ranks of the neighbouring shards, both in ``cp_group``.
+            Unused at the sequence's ends, and with ``state_cp``.
+        cp_rank, cp_size: This shard's place in token order, and the number of shards.
+        state_cp: An executor that joins the shards' summaries. By default the state is relayed.
+        cu_seqlens: The offsets of the whole sequence's documents, read on the host. Shards must
+            then be of equal length.
+    """
+    tensors = {"query": query, "key": key, "value": value, "gate": gate, "beta": beta}
+    _check(_P2P, tensors | {"a_log": a_log, "dt_bias": dt_bias}, lower_bound, chunk_size)
+    if not (isinstance(cp_rank, int) and isinstance(cp_size, int) and 0 <= cp_rank < cp_size):
+        raise ValueError(f"{_P2P}: cp_rank must be in [0, cp_size), got {cp_rank} of {cp_size}")
+    before = cp_rank - 1 if cp_rank > 0 else None
+    after = cp_rank + 1 if cp_rank + 1 < cp_size else None
+    route: Route
+    if state_cp is None:
+        before = None if before is None else _neighbour("prev_rank", prev_rank, cp_group)
+        after = None if after is None else _neighbour("next_rank", next_rank, cp_group)
+        route = partial(Relay, cp_group)
+    else:
+        check_boundary(_P2P, "state_cp", state_cp)
+        route = partial(ThroughBoundary, state_cp)
+
+    batch, length = query.shape[:2]
+    stretches = [Stretch(0, length, before, after)]
+    if cu_seqlens is not None:
+        offsets = _global_offsets(cu_seqlens, batch, cp_size * length)
+        tokens = range(cp_rank * length, (cp_rank + 1) * length)
+        stretches = cut_tokens(tokens, offsets, before, after)
+    inputs = op_inputs(
+        _P2P,
+        (query, key, value, gate, beta),
+        offsets=None,
+        scale=scale,
+        normalize=True,
+        gate="bounded",
+        lower_bound=lower_bound,
+        a_log=a_log.flatten(),
+        dt_bias=dt_bias.flatten(),
+        beta_limit=1.0,
+    )
+    return run_shard(inputs, stretches, route, None).to(value.dtype)
+
+
+def _neighbour(name: str, rank: int | None, group: ProcessGroup | None) -> int:
+    """A global rank's place in the group."""
+    if not dist.is_initialized():
+        raise RuntimeError(f"{_P2P}: call torch.distributed.init_process_group first")
+    members = dist.get_process_group_ranks(group)
+    if rank is None or rank not in members or rank == dist.get_rank():
+        raise ValueError(
+            f"{_P2P}: {name} must be another of cp_group's global ranks, {members}, got {rank}"
+        )
+    return members.index(rank)
+
+
+def _global_offsets(cu_seqlens: Tensor | Sequence[int], batch: int, length: int) -> list[int]:
+    if batch != 1:
+        raise ValueError(f"{_P2P}: cu_seqlens must come with a batch of 1, got {batch}")
+    offsets: list[int] = as_offsets(_P2P, "cu_seqlens", cu_seqlens, None).tolist()
+    if offsets[0] != 0 or any(first > second for first, second in pairwise([*offsets, length])):
+        raise ValueError(
+            f"{_P2P}: cu_seqlens must rise from 0 to at most {length}, the tokens of all ranks, "
+            f"got {offsets}"
+        )
+    return offsets
 
 
 def _check_shapes(operator: str, tensors: dict[str, Tensor]) -> None:
