@@ -190,5 +190,5 @@ def _state_gradient(response: Tensor, d_out: Tensor) -> Tensor:
     with torch.autocast(d_out.device.type, enabled=False):
         if not d_out.is_cuda or d_out.dtype == torch.float32:
             return left.float() @ right.float()
-        rows = [torch.bmm(x, y, torch.float32) for x, y in zip(left, right, strict=True)]
+        rows = [torch.bmm(x, y, out_dtype=torch.float32) for x, y in zip(left, right, strict=True)]
     return rows[0][None] if len(rows) == 1 else torch.stack(rows)
