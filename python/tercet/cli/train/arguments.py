@@ -49,6 +49,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="save here, and resume if it exists (default: a file per run under checkpoints/)",
     )
     saving.add_argument("--no-checkpoint", action="store_true", help="neither resume nor save")
+    add = parser.add_argument_group("under torchrun").add_argument
+    add(
+        "--context-parallel",
+        type=_integer(1),
+        metavar="N",
+        help="ranks that share a window; such groups split the batch (default: all ranks)",
+    )
+    add(
+        "--layout",
+        default="zigzag",
+        choices=["zigzag", "contiguous"],
+        help="how those ranks share it (default: zigzag, which evens out their work)",
+    )
+    add("--fsdp", action="store_true", help="shard the weights with FSDP2 (default: DDP's copies)")
 
 
 def _defaults(setting: str) -> str:

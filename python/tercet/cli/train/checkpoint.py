@@ -24,8 +24,13 @@ def default_path(trainer: Trainer) -> Path:
 
 
 def save(path: Path, trainer: Trainer) -> None:
-    """Replaces ``path`` in one rename, so a crash leaves the old checkpoint or the new."""
+    """Replaces ``path`` in one rename, so a crash leaves the old checkpoint or the new.
+
+    Every rank must call it, and rank 0 writes.
+    """
     state = {"format": FORMAT, "version": VERSION, **_identity(trainer), **trainer.state_dict()}
+    if trainer.world and trainer.world.everyone.rank():
+        return
     with replacing(path) as file:
         try:
             torch.save(state, file)

@@ -11,8 +11,11 @@ from tercet._library import built_backends
 from tercet.cli.errors import UserError
 
 
-def choose_device(name: str, backend: str) -> tuple[torch.device, str]:
-    """The device for ``--device`` and ``--backend``, and its description."""
+def choose_device(name: str, backend: str, local_rank: int) -> tuple[torch.device, str]:
+    """The device for ``--device`` and ``--backend``, and its description.
+
+    Unless one is named, a machine's ranks take its cards in turn.
+    """
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
         raise UserError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}")
     needs_gpu = name.startswith("cuda") or backend in ("sm90", "cuda")
@@ -22,7 +25,7 @@ def choose_device(name: str, backend: str) -> tuple[torch.device, str]:
     cpu = torch.device("cpu"), f"CPU, {torch.get_num_threads()} thread(s), fp32"
     if needs_cpu:
         return cpu
-    index = int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or local_rank % max(torch.cuda.device_count(), 1))
     if (obstacle := _obstacle(index, backend)) is None:
         return torch.device("cuda", index), f"{torch.cuda.get_device_name(index)}, bf16 autocast"
     if needs_gpu:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,32 +16,48 @@ from tercet.cli.errors import UserError
 from tercet.cli.train import checkpoint
 from tercet.cli.train.report import Report
 from tercet.cli.train.trainer import STEP_METRICS, Trainer
+from tercet.cli.train.world import World
 
 _STEPS_PER_SYNC = 10
 _STEPS_PER_EVALUATION = 100
 _SECONDS_PER_SAVE = 60
 
 
+@dataclass
+class _Stop:
+    """The signal that asked this process to stop, or 0."""
+
+    world: World | None
+    signal: int = 0
+
+    def requested(self) -> bool:
+        """Whether any rank has had a signal. All must ask together, and get one answer."""
+        agreed = _largest(self.world, self.signal)
+        if agreed:
+            self.signal = agreed
+        return bool(agreed)
+
+
 def train(trainer: Trainer, steps: int, path: Path | None, report: Report) -> None:
     """Trains until ``steps`` steps are done or a signal asks to stop, and saves to ``path``."""
     start, first = trainer.step, trainer.evaluate()
     last, saved_at = first, time.monotonic()
-    with _stop_requests() as signals, report.progress(start, steps):
-        while trainer.step < steps and not signals:
+    with _stop_requests(trainer.world) as stop, report.progress(start, steps):
+        while trainer.step < steps and not stop.requested():
             stage_start = trainer.step
             stage_end = min(trainer.settings.warm_up_steps, steps) if trainer.dense else steps
             report.stage(trainer.dense, stage_start + 1, stage_end)
             # A stage's first step loads kernels and fills allocators, so it stays out of the speed.
             with record_backends() as plans:
-                _advance(trainer, stage_start + 1, signals, report)
+                _advance(trainer, stage_start + 1, stop, report)
             report.backends(plans)
             if stage_start == start:
                 report.evaluation(start, first, None)
             seconds = 0.0
-            while not signals:
+            while not stop.requested():
                 if trainer.step < stage_end:
                     until = min((trainer.step // _STEPS_PER_SYNC + 1) * _STEPS_PER_SYNC, stage_end)
-                    seconds += _advance(trainer, until, signals, report)
+                    seconds += _advance(trainer, until, stop, report)
                 if trainer.step == stage_end or trainer.step % _STEPS_PER_EVALUATION == 0:
                     last, tokens = (
                         trainer.evaluate(),
@@ -49,7 +66,9 @@ def train(trainer: Trainer, steps: int, path: Path | None, report: Report) -> No
                     report.evaluation(trainer.step, last, tokens / seconds if seconds else None)
                 if trainer.step == stage_end:
                     break
-                if path and time.monotonic() - saved_at > _SECONDS_PER_SAVE:
+                if path and _largest(
+                    trainer.world, time.monotonic() - saved_at > _SECONDS_PER_SAVE
+                ):
                     checkpoint.save(path, trainer)
                     saved_at = time.monotonic()
         if path:
@@ -64,15 +83,15 @@ def train(trainer: Trainer, steps: int, path: Path | None, report: Report) -> No
             f"Held-out loss {first['loss']:.3f} -> {last['loss']:.3f} nats per byte, "
             f"indexer KL {first['kl']:.3f} -> {last['kl']:.3f}. {saved}."
         )
-    if signals:
-        signal.raise_signal(signals[0])
+    if stop.requested():  # which also waits for rank 0's save: torchrun ends all with the first
+        signal.raise_signal(stop.signal)
 
 
-def _advance(trainer: Trainer, until: int, signals: list[int], report: Report) -> float:
+def _advance(trainer: Trainer, until: int, stop: _Stop, report: Report) -> float:
     """Trains up to step ``until``, waits for the device once, and returns the seconds taken."""
     start, began = trainer.step, time.perf_counter()
     pending = [trainer.train_step()]
-    while trainer.step < until and not signals:
+    while trainer.step < until and not stop.requested():
         pending.append(trainer.train_step())
     rows = torch.stack(pending).tolist()
     seconds = time.perf_counter() - began
@@ -91,14 +110,18 @@ def _advance(trainer: Trainer, until: int, signals: list[int], report: Report) -
     return seconds
 
 
+def _largest(world: World | None, value: int) -> int:
+    return world.largest(int(value)) if world else value
+
+
 def _tokens(trainer: Trainer, steps: int) -> int:
     return steps * trainer.settings.batch * trainer.settings.context
 
 
 @contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Defers the first Ctrl-C or SIGTERM into a list, so that no step is cut in half."""
-    signals: list[int] = []
+def _stop_requests(world: World | None) -> Iterator[_Stop]:
+    """Defers the first Ctrl-C or SIGTERM, so that no step is cut in half."""
+    stop = _Stop(world)
     requested_at = 0.0
     on_main_thread = threading.current_thread() is threading.main_thread()
     watched = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
@@ -108,16 +131,15 @@ def _stop_requests() -> Iterator[list[int]]:
     def defer(number: int, _frame: object) -> None:
         # Launchers such as make pass a signal on, so a repeat this soon is the same request.
         nonlocal requested_at
-        if not signals:
-            signals.append(number)
-            requested_at = time.monotonic()
+        if not requested_at:
+            stop.signal, requested_at = number, time.monotonic()
         elif time.monotonic() - requested_at > 1:
             raise KeyboardInterrupt
 
     for number in previous:
         signal.signal(number, defer)
     try:
-        yield signals
+        yield stop
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

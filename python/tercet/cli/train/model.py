@@ -12,6 +12,7 @@ from tercet.nn.kda import KimiDeltaAttention
 from tercet.nn.mhc import HyperConnection, HyperHead, Streams
 from tercet.ops._common import autocast
 from tercet.ops.key_ranges import KeyRanges
+from tercet.parallel.sequence import ShardedSequence
 
 _BYTE_VALUES = 256
 _NORM_EPS = 1e-6
@@ -19,7 +20,7 @@ _RECENCY_LOGIT = 18.0
 
 
 class Losses(NamedTuple):
-    """Scalars in nats per byte, and the share of dense attention on the picks if asked for."""
+    """Sums over bytes: two in nats, and if asked for the share of dense attention on the picks."""
 
     loss: Tensor
     kl: Tensor
@@ -36,8 +37,8 @@ class DeltaBranch(nn.Module):
             settings.dim, settings.kda_heads, head_dim=settings.kda_head_dim, backend=backend
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.attention(normalize(self.norm, x)).output
+    def forward(self, x: Tensor, sequence: ShardedSequence | None) -> Tensor:
+        output: Tensor = self.attention(normalize(self.norm, x), sequence=sequence).output
         return output
 
 
@@ -64,13 +65,22 @@ class SparseBranch(nn.Module):
         _prefer_recent_keys(self.attention)
 
     def forward(
-        self, x: Tensor, ranges: KeyRanges, positions: Tensor, dense: bool, need_mass: bool
+        self,
+        x: Tensor,
+        ranges: KeyRanges | ShardedSequence,
+        positions: Tensor,
+        dense: bool,
+        need_mass: bool,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         x = normalize(self.norm, x)
-        attended, kl, indices = self.attention(x, ranges, positions=positions, dense=dense)
+        attended, kl, indices = self.attention(
+            x, ranges, positions=positions, dense=dense, kl_divisor=1
+        )
         mass = None
         if need_mass:
-            mass = self.attention.caught_mass(x, ranges, indices, positions=positions).mean()
+            mass = (
+                self.attention.caught_mass(x, ranges, indices, positions=positions).mean(-1).sum()
+            )
         return attended, kl, mass
 
 
@@ -112,11 +122,24 @@ class ByteModel(nn.Module):
         self.head = nn.Linear(dim, _BYTE_VALUES, bias=False)
 
     def forward(
-        self, windows: Tensor, ranges: KeyRanges, *, dense: bool = False, need_mass: bool = False
+        self,
+        windows: Tensor,
+        ranges: KeyRanges | ShardedSequence,
+        *,
+        dense: bool = False,
+        need_mass: bool = False,
     ) -> Losses:
-        """Scores ``windows``, int64 ``[B, T + 1]``. The KL and the mass are means over layers."""
-        streams = Streams.expand(autocast(self.embedding(windows[:, :-1])), self.num_streams)
-        positions = document_positions(ranges)
+        """Scores ``windows``, int64 ``[B, T + 1]``, or this rank's shard of them.
+
+        The KL and the mass are means over layers.
+        """
+        inputs, targets, sequence = windows[:, :-1], windows[:, 1:], None
+        if isinstance(ranges, ShardedSequence):
+            sequence, positions = ranges, ranges.positions(windows.device)
+            inputs, targets = sequence.shard(inputs, 1), sequence.shard(targets, 1)
+        else:
+            positions = document_positions(ranges)
+        streams = Streams.expand(autocast(self.embedding(inputs)), self.num_streams)
         kls, masses = [], []
         for connect, branch in zip(self.connections, self.branches, strict=True):
             if isinstance(branch, SparseBranch):
@@ -124,10 +147,12 @@ class ByteModel(nn.Module):
                 streams, (_, kl, mass) = connect(streams, branch, *arguments)
                 kls.append(kl)
                 masses.append(mass)
+            elif isinstance(branch, DeltaBranch):
+                streams, _ = connect(streams, branch, sequence)
             else:
                 streams, _ = connect(streams, branch)
         logits = self.head(normalize(self.norm, self.collapse(streams))).float()
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         mean_mass = torch.stack(masses).mean() if need_mass else None
         return Losses(loss, torch.stack(kls).mean(), mean_mass)
 

@@ -19,11 +19,14 @@ _NAMES_WIDTH = 62
 
 
 class Report:
-    """Prints lines, with a progress bar under them on a terminal, and appends to a JSON log."""
+    """Prints lines, with a progress bar under them on a terminal, and appends to a JSON log.
 
-    def __init__(self, log: Path | None) -> None:
-        self._console, self._log, self._has_header = Console(soft_wrap=True), log, False
-        self._stage = ""
+    Of several ranks, all but the first are ``silent``.
+    """
+
+    def __init__(self, log: Path | None, *, silent: bool = False) -> None:
+        self._console = Console(soft_wrap=True, quiet=silent)
+        self._log, self._has_header, self._stage = None if silent else log, False, ""
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
