@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tercet.cli.bench import contenders as by
-from tercet.cli.bench import dense, dsa_step, indexer_forms, kda, kda_layer, kda_shard, mhc, sinks
+from tercet.cli.bench import (
+    dense,
+    dsa_shard,
+    dsa_step,
+    indexer_forms,
+    kda,
+    kda_layer,
+    kda_shard,
+    mhc,
+    sinks,
+)
 from tercet.cli.bench.attention import Attention, V4Layer
 from tercet.cli.bench.case import Case, Shape
 from tercet.cli.bench.indexer import Divergence, TopK
@@ -14,7 +24,7 @@ from tercet.cli.errors import UserError
 K = 1024
 
 # Modules that bring groups and cases of their own.
-_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, kda_shard, kda_layer, mhc
+_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, dsa_shard, kda_shard, kda_layer, mhc
 
 GROUPS = {
     "forward": "Attention forward",

@@ -8,12 +8,13 @@ from torch import Tensor
 
 import tercet
 from tercet.cli.bench import contenders as by
+from tercet.cli.bench import dsa_shard
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.kda_problem import LOWER_BOUND, Kda, KdaProblem
 from tercet.compat.hyper_parallel import fused_chunk_kda_p2p
 from tercet.parallel.kda_boundary import advance
 
-GROUPS = {"shard": "KDA forward with backward on a middle rank's shard, without messages"}
+GROUPS = dsa_shard.GROUPS
 
 
 @dataclass(frozen=True)
