@@ -45,6 +45,15 @@ class Failure:
         return f"rank {self.rank} {self.kind}\n{self.details}"
 
 
+def fork_server():
+    """A source of processes that imports PyTorch once, not once a rank."""
+    context = multiprocessing.get_context("forkserver")
+    # These imports may ask for the GPU's driver, which does not survive a fork.
+    further = [] if torch.cuda.is_available() else ["tercet.cli.train", "torch._dynamo"]
+    context.set_forkserver_preload(["pytest", "torch", *further])
+    return context
+
+
 class Ranks:
     """A pool of processes. It starts on first use, and again after a rank has failed."""
 
@@ -76,11 +85,7 @@ class Ranks:
         self.__init__()
 
     def _start(self):
-        # Forking from a server imports PyTorch once, not once a rank. The further imports may ask
-        # for the GPU's driver, which does not survive a fork.
-        context = multiprocessing.get_context("forkserver")
-        further = [] if torch.cuda.is_available() else ["tercet", "torch.distributed.tensor"]
-        context.set_forkserver_preload(["pytest", "torch", *further])
+        context = fork_server()
         self._folder = tempfile.TemporaryDirectory(prefix="tercet-ranks-")
         store = Path(self._folder.name, "store")
         for rank in range(WORLD_SIZE):
