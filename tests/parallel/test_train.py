@@ -86,8 +86,12 @@ def test_a_checkpoint_resumes_on_other_ranks(alone):
     assert [start["ranks"] for start in events("log", "start")] == [3, 2, 1, 4]
     assert_follows("log", alone / "log")
     ours, theirs = (torch.load(path, weights_only=True) for path in ("run.pt", alone / "run.pt"))
-    for name, weight in theirs["model"].items():
-        assert_close(ours["model"][name], weight, 1e-3, name)
+    # Adam turns the rounding error of a zero gradient into a step, so weights are judged together.
+    weights = (torch.cat([x.flatten() for x in run["model"].values()]) for run in (ours, theirs))
+    assert_close(*weights, 1e-4, "weights")
+    for index, moments in theirs["optimizer"]["state"].items():
+        for name, moment in moments.items():
+            assert_close(ours["optimizer"]["state"][index][name], moment, 1e-3, f"{name} {index}")
 
 
 @pytest.mark.gpu
@@ -105,7 +109,7 @@ def test_gpu_ranks_follow_one(tmp_path, monkeypatch, ranks, options):
     hopper = torch.cuda.get_device_capability() == (9, 0)
     taken = [list(stage["operators"]) for stage in events("log", "backends")]
     assert taken == [["sm90" if hopper else "cuda"]] * 2
-    # The limits that hold between the kernels and the reference, as bf16 rounding moves a few picks.
+    # As between the kernels and the reference: bf16 rounding moves a few picks.
     assert_follows("log", "alone", {"loss": 5e-3, "kl": 5e-2, "caught_mass": 5e-2})
 
 
