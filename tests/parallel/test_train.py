@@ -65,10 +65,14 @@ def assert_follows(log, expected, limits=None):
 def test_torchrun_follows_one_rank(alone):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"
     loopback = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
-    command = *torchrun, *loopback, "--local-addr", "127.0.0.1", "-m", "tercet", "--", *TINY
+    command = *torchrun, *loopback, "--local-addr", "127.0.0.1", "-m", "tercet", *TINY
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(
-        [*command, "--log", "log"], env=environment, capture_output=True, text=True, timeout=240
+        [*command, "--log-file", "log"],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("2 over gloo: 1 group(s), each window in 2 zigzag shards") == 1

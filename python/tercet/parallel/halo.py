@@ -30,7 +30,7 @@ def halo(x: Tensor, width: int, sequence: ShardedSequence, dim: int = -2) -> Ten
     if not isinstance(width, int) or width < 0:
         raise ValueError(f"halo: width must be an int, at least 0, got {width!r}")
     rows: Tensor = _Exchange.apply(x, dim % x.dim(), width, sequence)
-    return rows.unflatten(0, (len(sequence.fragments), width)).movedim(1, dim % x.dim() + 1)
+    return torch.unflatten(rows, 0, (len(sequence.fragments), width)).movedim(1, dim % x.dim() + 1)
 
 
 def token_groups(

@@ -40,7 +40,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the kernels, or the operators' definitions in plain PyTorch (default: auto)",
     )
     add("--deterministic", action="store_true", help="repeat bit for bit on a GPU, as a CPU does")
-    add("--log", type=Path, metavar="FILE", help="append every step's metrics as JSON lines")
+    add(
+        "--log",
+        "--log-file",
+        type=Path,
+        metavar="FILE",
+        help="append every step's metrics as JSON lines; torchrun passes on only --log-file",
+    )
     saving = parser.add_mutually_exclusive_group()
     saving.add_argument(
         "--checkpoint",

@@ -88,7 +88,7 @@ def joined(
         raise UserError(f"rank {place.rank} cannot join the others: {error}") from None
     try:
         backend = _agree(run | {"device": device.type, "--context-parallel": context_ranks}, device)
-        everyone = dist.new_group(timeout=_TIMEOUT, backend=backend)
+        everyone: Any = dist.new_group(timeout=_TIMEOUT, backend=backend)
         context, _ = dist.new_subgroups(context_ranks, timeout=_TIMEOUT, backend=backend)
         yield World(everyone, context)
     except RuntimeError as error:
