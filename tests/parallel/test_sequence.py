@@ -38,9 +38,10 @@ def transport(group, device):
         (_transport.all_reduce(mine, group), every.sum(0)),
         (_transport.all_to_all(mine, [1] * size, [1] * size, group), every[:, rank]),
         (_transport.broadcast(mine, size - 1, group), every[-1]),
-        (_transport.receive(mine, (rank - 1) % size, group), every[rank - 1]),
-        (_transport.send(mine, following, group), mine),
     ]
+    if size > 1:
+        pairs.append((_transport.receive(mine, (rank - 1) % size, group), every[rank - 1]))
+        pairs.append((_transport.send(mine, following, group), mine))
     for transfer, expected in pairs:
         torch.testing.assert_close(transfer.wait(), expected, rtol=0, atol=0)
 
@@ -151,3 +152,17 @@ def convolutions(group, layout, device):
 @pytest.mark.parametrize("check", [gathers, halos, groups, convolutions])
 def test_ranks_match_one(ranks, check, on, layout, device):
     ranks.run(check, layout, device, on=on)
+
+
+def over_nccl(world):
+    group = dist.new_group([0], backend="nccl")
+    if dist.get_rank(world) == 0:
+        transport(group, "cuda")
+        for layout in LAYOUTS:
+            halos(group, layout, "cuda")
+
+
+@pytest.mark.gpu
+def test_one_rank_over_nccl(ranks):
+    """NCCL refuses two ranks on one card."""
+    ranks.run(over_nccl, on=4)

@@ -42,8 +42,8 @@ def alone(tmp_path_factory):
     return folder
 
 
-def train(ranks, *args, **options):
-    outcomes = launch([args] * ranks, **options)
+def train(ranks, *args):
+    outcomes = launch([args] * ranks)
     assert [(o.code, o.err) for o in outcomes] == [(0, "")] * ranks
     assert [bool(o.out) for o in outcomes] == [True] + [False] * (ranks - 1)
     return outcomes[0].out
@@ -79,15 +79,33 @@ def test_torchrun_follows_one_rank(alone):
     assert_follows("log", alone / "log")
 
 
+def signal_in_step_3(number, rank):
+    original = Trainer.train_step
+
+    def train_step(trainer):
+        if (rank, trainer.step) == (1, 2):
+            signal.raise_signal(number)
+        return original(trainer)
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    Trainer.train_step = train_step
+
+
 def test_a_checkpoint_resumes_on_other_ranks(alone):
     common = *TINY, "--log", "log", "--checkpoint", "run.pt"
-    train(3, *common, "--steps", 1, "--fsdp")
-    train(2, *common, "--steps", 3, "--context-parallel", 1)
-    assert main([*common, "--steps", "4"]) == 0
-    out = train(4, *common, "--context-parallel", 2, "--layout", "contiguous", "--fsdp")
-    assert "resumed at step 4" in out
-    assert "2 group(s), each window in 2 contiguous shards, weights under FSDP2" in out
-    assert [start["ranks"] for start in events("log", "start")] == [3, 2, 1, 4]
+    assert main([*common, "--steps", "1"]) == 0
+    outcomes = launch([(*common, "--fsdp")] * 2, partial(signal_in_step_3, signal.SIGTERM))
+    assert [outcome.code for outcome in outcomes] == [-signal.SIGTERM] * 2
+    assert "weights under FSDP2" in outcomes[0].out
+    assert "Stopped after step 3 of 6" in outcomes[0].out
+    out = train(4, *common, "--steps", 5, "--context-parallel", 2, "--layout", "contiguous")
+    assert "2 group(s), each window in 2 contiguous shards, weights under DDP" in out
+    assert main(common) == 0
+    starts = [(start["step"], start["ranks"]) for start in events("log", "start")]
+    assert starts == [(0, 1), (1, 2), (3, 4), (5, 1)]
+    left, found = (record for record in events("log", "eval") if record["step"] == 5)
+    for metric in ("loss", "kl", "caught_mass"):
+        assert left[metric] == pytest.approx(found[metric], rel=1e-4)
     assert_follows("log", alone / "log")
     ours, theirs = (torch.load(path, weights_only=True) for path in ("run.pt", alone / "run.pt"))
     # Adam turns the rounding error of a zero gradient into a step, so weights are judged together.
@@ -117,28 +135,9 @@ def test_gpu_ranks_follow_one(tmp_path, monkeypatch, ranks, options):
     assert_follows("log", "alone", {"loss": 5e-3, "kl": 5e-2, "caught_mass": 5e-2})
 
 
-def signal_in_step_3(number, rank):
-    original = Trainer.train_step
-
-    def train_step(trainer):
-        if (rank, trainer.step) == (1, 2):
-            signal.raise_signal(number)
-        return original(trainer)
-
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    Trainer.train_step = train_step
-
-
-def test_a_signal_to_one_rank_stops_and_saves_all():
-    command = *TINY, "--fsdp", "--checkpoint", "run.pt"
-    outcomes = launch([command] * 2, partial(signal_in_step_3, signal.SIGTERM))
-    assert [outcome.code for outcome in outcomes] == [-signal.SIGTERM] * 2
-    assert "Stopped after step 3 of 6" in outcomes[0].out
-    assert torch.load("run.pt", weights_only=True)["step"] == 3
-
-
 def test_a_rank_that_dies_makes_the_others_fail():
-    outcomes = launch([TINY] * 3, partial(signal_in_step_3, signal.SIGKILL))
+    command = *TINY, "--batch", 3, "--context-parallel", 1
+    outcomes = launch([command] * 3, partial(signal_in_step_3, signal.SIGKILL))
     assert [outcome.code for outcome in outcomes] == [2, -signal.SIGKILL, 2]
     for rank in (0, 2):
         assert f"tercet train: rank {rank} lost contact with another" in outcomes[rank].err
