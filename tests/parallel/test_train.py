@@ -118,7 +118,7 @@ def test_a_checkpoint_resumes_on_other_ranks(alone):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("ranks", "options"), [(2, ()), (2, ("--fsdp",)), (1, ("--fsdp",))], ids=str
+    ("ranks", "options"), [(2, ()), (2, ("--fsdp",)), (1, ("--fsdp",))], ids=["ddp", "fsdp", "nccl"]
 )
 def test_gpu_ranks_follow_one(tmp_path, monkeypatch, ranks, options):
     """Ranks that share a card meet over gloo, and one that has its own over NCCL."""
