@@ -126,6 +126,7 @@ def groups(group, layout, device):
         result.backward(compressed.shard(upstream, 1))
         assert torch.equal(result, compressed.shard(expected, 1))
         assert torch.equal(shard.grad, sequence.shard(whole.grad, 1))
+        assert torch.equal(parallel.token_groups(shard, 1, sequence), shard[:, :, None])
 
 
 def convolutions(group, layout, device):

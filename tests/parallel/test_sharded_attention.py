@@ -1,6 +1,7 @@
 """DSA on a sharded sequence against the float64 definition, rank by rank and head by head."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def on_one_rank(ops, case, inputs, **options):
 def check_shard(group, layout, case, backend_name, expected):
     backend = Backend(backend_name)
     sequence = ShardedSequence(case.length, group, layout=layout, offsets=case.offsets)
-    keys = sequence.compressed(case.ratio) if case.ratio > 1 else sequence
+    keys = sequence.compressed(case.ratio)
 
     def shard(tensors):
         return {
@@ -170,6 +171,29 @@ def test_the_loss_depends_on_neither_ranks_nor_micro_batches(ranks, on):
     expected = {"kl": step.kl, **gradients(0.25 * step.kl_term, indexer, None)}
     for actual in ranks.run(micro_batches, inputs, [(0, 64), (64, 256)], on=on):
         assert_accurate(actual, expected, torch.float32)
+
+
+def bytes_handed_over(group):
+    case = Case(64, ratio=4, window=5)
+    sequence = ShardedSequence(64, group, layout="zigzag")
+    keys = sequence.compressed(4)
+    inputs = {
+        name: x if name == "sinks" else (keys if name in KEYS else sequence).shard(x, 1)
+        for name, x in case.inputs(Backend("cpu")).items()
+    }
+
+    def call(window_kv, window_rope, **arguments):
+        return parallel.dsa(**arguments, sequence=sequence, ratio=4, window=Window(window_kv, 5))
+
+    with mock.patch.object(_transport, "_outgoing", wraps=_transport._outgoing) as outgoing:
+        train(case, call, inputs)
+    return sum(message.args[0].nbytes for message in outgoing.call_args_list)
+
+
+def test_only_keys_and_halos_are_sent(ranks):
+    """Its own keys, every key's gradient, and a halo for each fragment in both passes."""
+    keys, halo = 16 * (24 + 16), 4 * 24
+    assert ranks.run(bytes_handed_over, on=4)[1] == 4 * (keys // 4 + keys + 2 * 2 * halo)
 
 
 def teacher_of_one_head(group):

@@ -158,7 +158,7 @@ class _Shards:
         check_sequence(operator, sequence)
         check_positive(operator, ratio=ratio)
         self.sequence, self.window, self.tensors = sequence, window, tensors
-        self.key_sequence = sequence if ratio == 1 else sequence.compressed(ratio)
+        self.key_sequence = sequence.compressed(ratio)
         for name, x in tensors.items():
             if x is not None:
                 owner = self.key_sequence if name in _KEYS else sequence

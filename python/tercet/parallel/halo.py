@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tercet.ops._common import check_tensor
-from tercet.ops.key_ranges import as_counts
+from tercet.ops.key_ranges import as_offsets
 from tercet.parallel import _transport
 from tercet.parallel.sequence import ShardedSequence, check_sequence
 
@@ -51,14 +51,17 @@ def token_groups(
     sequence.check_shard("token_groups", "x", x, -2)
     span = ratio if span is None else span
     check_positive("token_groups", ratio=ratio, span=span)
-    last_rows: list[int] = []
-    for piece, row in zip(sequence.pieces(), sequence.local_offsets(), strict=False):
-        first = row + (ratio - 1 - piece.before) % ratio
-        last_rows += range(first, row + piece.stop - piece.start, ratio)
-    last = as_counts("token_groups", "rows", last_rows, x.device)[:, None]
+    # A row's document, and its position there, give its last token.
+    compressed, tokens = sequence.compressed(ratio), sequence.tokens(x.device)
+    starts = as_offsets("token_groups", "offsets", sequence.offsets, x.device)
+    first_rows = as_offsets("token_groups", "offsets", compressed.offsets, x.device).long()
+    document = torch.searchsorted(first_rows, compressed.tokens(x.device), right=True) - 1
+    position = (compressed.positions(x.device) + 1) * ratio - 1
+    last = torch.searchsorted(tokens, starts[document] + position)[:, None]
+
     joined, rows = with_halos(x, span - 1, sequence)
     distance = torch.arange(span - 1, -1, -1, device=x.device)
-    in_document = distance <= sequence.positions(x.device)[last]
+    in_document = distance <= position[:, None]
     return joined[..., rows[last] - distance, :].where(in_document[..., None], 0)
 
 

@@ -162,9 +162,12 @@ class ShardedSequence:
     def compressed(self, ratio: int) -> "ShardedSequence":
         """The sequence of rows that each stand for ``ratio`` tokens of one document.
 
-        A row belongs to the fragment that holds its last token.
+        A row belongs to the fragment that holds its last token. Padding makes no rows, unless
+        ``ratio`` is 1, which gives this sequence.
         """
         _require(isinstance(ratio, int) and ratio >= 1, "ratio", "an int, at least 1", ratio)
+        if ratio == 1:
+            return self
         counts = ((end - begin) // ratio for begin, end in itertools.pairwise(self.offsets))
         offsets = (0, *itertools.accumulate(counts))
 
