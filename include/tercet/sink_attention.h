@@ -16,7 +16,9 @@ struct SinkInputs {
   TensorView keys;    // as q, [M, S, D + R]; head h reads sink head h / (H / S)
   TensorView values;  // as q, [M, S, V]
   TensorView live;    // optional, int32 [T]; a query with 0 sees no sink, whatever it holds
-  TensorView seed;    // int32 [2], dropout's Philox key; needed if keep_prob < 1
+  // int32 [2], dropout's Philox key; needed if keep_prob < 1. A shard of a larger call gets that
+  // call's mask by appending its first query, the queries of a whole batch row, and its first head.
+  TensorView seed;
   double scale = 1;
   double keep_prob = 1;  // above 0
 };

@@ -13,14 +13,18 @@ using namespace sink_attention;
 constexpr int kMaxSinks = 1 << 16;
 constexpr int kMaxValueDim = 1 << 17;
 
+constexpr int kSeedWords = 2;
+constexpr int kShardSeedWords = kSeedWords + sizeof(Origin) / sizeof(uint32_t);
+
 Dropout check_dropout(const Checker& check, const SinkInputs& in) {
   if (!(in.keep_prob > 0 && in.keep_prob <= 1)) {
     check.fail("keep_prob", "be above 0 and at most 1", std::to_string(in.keep_prob));
   }
   if (in.keep_prob == 1) return {};
-  check.tensor("seed", in.seed, DType::kInt32, {2});
+  const bool is_shard = in.seed.rank == 1 && check.extent("seed", in.seed, 1) == kShardSeedWords;
+  check.tensor("seed", in.seed, DType::kInt32, {is_shard ? kShardSeedWords : kSeedWords});
   const double kept_words = std::ceil(std::ldexp(in.keep_prob, 32));
-  return {static_cast<const uint32_t*>(in.seed.data), static_cast<uint32_t>(kept_words - 1),
+  return {static_cast<const uint32_t*>(in.seed.data), is_shard, static_cast<uint32_t>(kept_words - 1),
           check.finite("1 / keep_prob", 1 / in.keep_prob)};
 }
 

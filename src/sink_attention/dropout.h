@@ -27,16 +27,26 @@ TERCET_HOST_DEVICE constexpr Draw philox(Draw counter, uint32_t key_low, uint32_
   return counter;
 }
 
+// Where a call's queries and heads lie among those that dropout numbers.
+struct Origin {
+  uint32_t query;
+  uint32_t batch_stride;  // in queries
+  uint32_t head;
+};
+
 struct Dropout {
   const uint32_t* seed = nullptr;  // null keeps everything
+  bool is_shard = false;           // whether an Origin follows the seed's two words
   uint32_t highest_kept = 0;
   float factor = 1;  // 1 / keep_prob
 
   // Bit i says whether sink first_sink + i is kept. Queries are numbered through the batch.
-  [[nodiscard]] TERCET_HOST_DEVICE unsigned kept(int query, int head, int first_sink) const {
+  [[nodiscard]] TERCET_HOST_DEVICE unsigned kept(Token query, uint32_t length, int head,
+                                                 int first_sink) const {
     if (!seed) return ~0U;
-    const Draw place{{static_cast<uint32_t>(first_sink / kDrawSinks), static_cast<uint32_t>(head),
-                      static_cast<uint32_t>(query), 0}};
+    const Origin origin = is_shard ? Origin{seed[2], seed[3], seed[4]} : Origin{0, length, 0};
+    const Draw place{{static_cast<uint32_t>(first_sink / kDrawSinks), origin.head + head,
+                      origin.query + query.batch * origin.batch_stride + query.row, 0}};
     const Draw draw = philox(place, seed[0], seed[1]);
     unsigned bits = 0;
     for (int i = 0; i < kDrawSinks; ++i) bits |= unsigned{draw.words[i] <= highest_kept} << i;

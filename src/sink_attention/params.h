@@ -29,7 +29,7 @@ struct Inputs {
   }
 
   [[nodiscard]] TERCET_HOST_DEVICE unsigned kept(Token query, int head, int first_sink) const {
-    return dropout.kept(query.batch * queries.length + query.row, head, first_sink);
+    return dropout.kept(query, queries.length, head, first_sink);
   }
 };
 

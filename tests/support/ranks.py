@@ -10,9 +10,9 @@
 Arguments and results are pickled, so every rank has its own copy. All ranks share ``cuda:0``.
 """
 
+import io
 import multiprocessing
 import os
-import pickle
 import signal
 import tempfile
 import time
@@ -100,7 +100,7 @@ class Ranks:
         members = tuple(range(on)) if isinstance(on, int) else tuple(on)
         if not members or list(members) != sorted(set(members) & set(range(WORLD_SIZE))):
             raise ValueError(f"on must be ascending ranks below {WORLD_SIZE}, got {on}")
-        message, healthy = pickle.dumps((members, call)), False
+        message, healthy = _pack((members, call)), False
         try:
             if members not in self._groups:
                 self._form(members)
@@ -115,7 +115,7 @@ class Ranks:
         """Every rank of the world takes part in making a group."""
         if not self._processes:
             self._start()
-        message = pickle.dumps((members, None))
+        message = _pack((members, None))
         if any(failures := self._exchange(range(WORLD_SIZE), message, TIMEOUT_SECONDS, True)):
             raise RuntimeError("\n".join(str(failure) for failure in failures if failure))
         self._groups.add(members)
@@ -129,13 +129,23 @@ class Ranks:
             for pipe in ready:
                 rank = waiting.pop(pipe)
                 try:
-                    results[rank] = pickle.loads(pipe.recv_bytes())
+                    results[rank] = _unpack(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
                     results[rank] = Failure(rank, "died")
             if stop_at_failure and any(isinstance(x, Failure) for x in results.values()):
                 return list(results.values())
         silence = f"no answer in {timeout} s"
         return [results.get(rank, Failure(rank, "hung", silence)) for rank in members]
+
+
+def _pack(value):
+    """Plain pickle cannot load FP8 tensors."""
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _unpack(message):
+    return torch.load(io.BytesIO(message), weights_only=False)
 
 
 def _serve(rank, store, pipe):
@@ -154,7 +164,7 @@ def _serve(rank, store, pipe):
         except EOFError:
             return
         try:
-            members, call = pickle.loads(message)
+            members, call = _unpack(message)
             if call is None:
                 whole = len(members) == WORLD_SIZE
                 group = dist.group.WORLD if whole else dist.new_group(list(members), timeout)
@@ -162,7 +172,7 @@ def _serve(rank, store, pipe):
             else:
                 function, args, kwargs = call
                 result = function(groups[members], *args, **kwargs)
-            reply = pickle.dumps(result)
+            reply = _pack(result)
         except BaseException:  # pytest's own failures are not Exceptions
-            reply = pickle.dumps(Failure(rank, "raised", traceback.format_exc()))
+            reply = _pack(Failure(rank, "raised", traceback.format_exc()))
         pipe.send_bytes(reply)

@@ -16,6 +16,7 @@ from tercet.ops._common import (
     register_gradient,
     unit_stride,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges, bounds_of
 from tercet.ops.sparse_attention import default_scale
 
@@ -33,6 +34,7 @@ class Teacher:
     scale: float | None = None
 
 
+@distributable
 def attention_target(
     teacher: Teacher,
     indices: Tensor,

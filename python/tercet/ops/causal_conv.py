@@ -20,11 +20,13 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import as_offsets
 
 __all__ = ["causal_conv"]
 
 
+@distributable
 def causal_conv(
     x: Tensor,
     weight: Tensor,

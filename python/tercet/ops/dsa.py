@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 from tercet.ops import indexer_loss as loss_op
 from tercet.ops import sparse_attention as attention_op
 from tercet.ops._common import autocast, check_tensor, register, register_gradient, widened
+from tercet.ops._distribute import distributable
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import Reduction, check_reduction, indexer_loss, reduce_losses
@@ -33,6 +34,7 @@ class DSAOutput(NamedTuple):
     kl: Tensor | None
 
 
+@distributable
 def dsa(
     q: Tensor,
     kv: Tensor,

@@ -15,10 +15,12 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 
 __all__ = ["gated_rms_norm"]
 
 
+@distributable
 def gated_rms_norm(
     x: Tensor,
     gate: Tensor,

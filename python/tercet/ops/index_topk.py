@@ -17,6 +17,7 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges, bounds_of
 
 Order = Literal["index", "score"]
@@ -52,6 +53,7 @@ def index_topk(
     return_scores: Literal[True],
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
+@distributable
 def index_topk(
     q: Tensor,
     k: Tensor,

@@ -18,6 +18,7 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.statistics import indexer_operands
@@ -25,6 +26,7 @@ from tercet.ops.statistics import indexer_operands
 Reduction = Literal["mean", "sum", "none"]
 
 
+@distributable
 def indexer_loss(
     q: Tensor,
     k: Tensor,
@@ -72,7 +74,7 @@ def indexer_loss(
         if reduction == "none" or not needs_gradient:
             return reduce_losses(dense_loss.losses(*args), ranges, reduction, divisor)
         total = dense_loss.sum_with_gradients(*args)[0]
-        return total if reduction == "sum" else total / _divisor(q.shape[:-2], ranges, divisor)
+        return total if reduction == "sum" else total / mean_divisor(q.shape[:-2], ranges, divisor)
 
     inputs = indexer_operands("indexer_loss", q, k, weights, ranges)
     check_tensor("indexer_loss", "indices", indices, (2, 3))
@@ -115,10 +117,10 @@ def reduce_losses(
         return losses
     if reduction == "sum":
         return losses.sum()
-    return losses.sum() / _divisor(losses.shape, ranges, divisor)
+    return losses.sum() / mean_divisor(losses.shape, ranges, divisor)
 
 
-def _divisor(
+def mean_divisor(
     queries: Size, ranges: KeyRanges | None, given: float | Tensor | None
 ) -> float | Tensor:
     if given is not None:

@@ -18,6 +18,7 @@ from tercet.ops._common import (
     register_last_derivative,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import (
     NUM_FIELDS,
     NUM_TENSORS,
@@ -32,6 +33,7 @@ from tercet.ops._kda_inputs import (
 __all__ = ["kda"]
 
 
+@distributable
 def kda(
     q: Tensor,
     k: Tensor,

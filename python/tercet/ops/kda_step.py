@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
 from tercet.ops._common import check_tensor, register, register_gradient
+from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import (
     NUM_FIELDS,
     NUM_TENSORS,
@@ -21,6 +22,7 @@ from tercet.ops._kda_inputs import (
 __all__ = ["kda_step"]
 
 
+@distributable
 def kda_step(
     q: Tensor,
     k: Tensor,

@@ -16,6 +16,7 @@ from tercet.ops._common import (
     register,
     register_gradient,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import (
     NUM_FIELDS,
     SCHEMA,
@@ -45,6 +46,7 @@ class KdaSummary(NamedTuple):
     gradient: Tensor | None
 
 
+@distributable
 def kda_summary(
     q: Tensor | None,
     k: Tensor,

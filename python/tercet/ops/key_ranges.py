@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tercet._backends import launch
 from tercet.ops._common import check_tensor, register, unit_stride
+from tercet.ops._distribute import distributable
 
 Counts = Tensor | Sequence[int]
 
@@ -48,6 +49,7 @@ class KeyRanges:
         )
 
     @staticmethod
+    @distributable
     def from_lengths(
         lengths: Counts | None,
         num_queries: int,
@@ -86,6 +88,7 @@ class KeyRanges:
         return KeyRanges(*bounds, window and window + lookahead)
 
     @staticmethod
+    @distributable
     def from_offsets(
         offsets: Counts,
         num_queries: int,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tercet.ops import mhc_post_op, mhc_pre_op
 from tercet.ops._common import autocast, check_optional, check_tensor, widened
+from tercet.ops._distribute import distributable
 from tercet.ops.mhc_pre_op import Settings
 
 __all__ = ["MhcPreOutput", "mhc_head", "mhc_post", "mhc_post_pre", "mhc_pre"]
@@ -24,6 +25,7 @@ class MhcPreOutput(NamedTuple):
     h_pre: Tensor  #: fp32 ``[T, n]``
 
 
+@distributable
 def mhc_pre(
     x: Tensor,
     phi: Tensor,
@@ -68,6 +70,7 @@ def mhc_pre(
     return MhcPreOutput(*mhc_pre_op.handing_through(*inputs, *settings, False, backend)[:5])
 
 
+@distributable
 def mhc_post(
     x: Tensor, h_out: Tensor, h_post: Tensor, h_res: Tensor | None, *, backend: str | None = None
 ) -> Tensor:
@@ -87,6 +90,7 @@ def mhc_post(
     return mhc_post_op.forward(autocast(x), *branch, backend)
 
 
+@distributable
 def mhc_post_pre(
     x: Tensor,
     h_out: Tensor,
@@ -115,6 +119,7 @@ def mhc_post_pre(
     return MhcPreOutput(*mhc_pre_op.forward(*inputs, *settings, False, backend)[:5])
 
 
+@distributable
 def mhc_head(
     x: Tensor,
     phi: Tensor,

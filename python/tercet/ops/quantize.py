@@ -5,10 +5,12 @@ from torch import Tensor
 
 from tercet._backends import launch
 from tercet.ops._common import aligned, check_tensor, register, register_gradient
+from tercet.ops._distribute import distributable
 
 __all__ = ["quantize_fp8"]
 
 
+@distributable
 def quantize_fp8(
     x: Tensor, *, power_of_two: bool = False, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:

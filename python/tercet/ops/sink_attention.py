@@ -20,6 +20,7 @@ from tercet.ops._common import (
     register_last_derivative,
     unit_stride,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
 
@@ -44,6 +45,7 @@ class SinkAttention(NamedTuple):
     key_max: Tensor | None
 
 
+@distributable
 def sink_attention(
     q: Tensor,
     kv: Tensor,
@@ -109,6 +111,24 @@ def sink_attention(
 def draw_seed(device: torch.device) -> Tensor:
     """A seed that stays on its device, so that each replay of a CUDA graph draws a new one."""
     return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+
+
+def shard_seed(seed: Tensor | None, origin: tuple[int, int, int], device: torch.device) -> Tensor:
+    """The seed that gives a shard of a call its part of that call's dropout mask.
+
+    Args:
+        seed: The whole call's, or None to draw it.
+        origin: The shard's first query, numbered through the batch; the queries of a whole batch
+            row; and the shard's first head.
+    """
+    check_optional(_NAME, "seed", seed)
+    seed = draw_seed(device) if seed is None else seed
+    if seed.dtype != torch.int32 or seed.shape != (2,):
+        raise ValueError(
+            f"{_NAME}: seed must be int32 [2], "
+            f"got {str(seed.dtype).removeprefix('torch.')} {list(seed.shape)}"
+        )
+    return torch.cat([seed, *(seed.new_full((1,), word) for word in origin)])
 
 
 def _check_sinks(q: Tensor, keys: Tensor, values: Tensor, value_dim: int) -> None:

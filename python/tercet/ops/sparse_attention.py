@@ -21,6 +21,7 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges, bounds_of
 
 # From this many keys per query, a GPU spends under 3% of a training step on the rounding residual.
@@ -71,6 +72,7 @@ def sparse_attention(
     return_max: Literal[True],
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]: ...
+@distributable
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -141,6 +143,7 @@ class AttentionGradients(NamedTuple):
     extra_probabilities: Tensor | None
 
 
+@distributable
 def sparse_attention_backward(
     d_out: Tensor,
     out: Tensor,

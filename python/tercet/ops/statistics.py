@@ -17,6 +17,7 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges, bounds_of
 from tercet.ops.sparse_attention import default_scale
 
@@ -35,6 +36,7 @@ class SoftmaxStatistics(NamedTuple):
         return self.max + self.sum.log()
 
 
+@distributable
 def attention_statistics(
     q: Tensor,
     k: Tensor,
@@ -64,6 +66,7 @@ def attention_statistics(
     return SoftmaxStatistics(*_attention_statistics(*operands, scale, *bounds, backend))
 
 
+@distributable
 def index_statistics(
     q: Tensor,
     k: Tensor,

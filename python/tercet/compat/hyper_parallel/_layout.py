@@ -9,6 +9,7 @@ have an axis for the KV head, and that indices count from the first key of the q
     sparse_attention(query, kv, mask.native_indices("cmp_sparse_indices", indices), mask.ranges)
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,20 +26,42 @@ _MAX_RATIO = 128
 _NO_LIMIT = 2**30
 
 
+@dataclass(frozen=True, eq=False)
+class QueryShard:
+    """Stands in for the queries' bounds in a call that holds one rank's share of them.
+
+    Attributes:
+        bounds, count: The bounds, and ``S1`` or ``T1``, before context parallelism cut them.
+        cuts: Applied in turn, these take this rank's queries from a last dimension of ``count``.
+        origin: As for ``shard_seed``.
+    """
+
+    bounds: Counts | None
+    count: int
+    cuts: tuple[Callable[[Tensor], Tensor], ...]
+    origin: tuple[int, int, int]
+
+    def of(self, ranges: KeyRanges) -> KeyRanges:
+        for cut in self.cuts:
+            ranges = KeyRanges(cut(ranges.start), cut(ranges.end), ranges.max_keys)
+        return ranges
+
+
 @dataclass(frozen=True)
 class Bounds:
     """An argument that bounds packed documents. BSND ignores it, and TND needs it."""
 
     name: str
-    value: Counts | None
+    value: Counts | QueryShard | None
     leading_zero: bool
 
     def offsets(self, operator: str, device: torch.device) -> Tensor:
-        if self.value is None:
+        value = self.value.bounds if isinstance(self.value, QueryShard) else self.value
+        if value is None:
             raise ValueError(f"{operator}: {self.name} must be given, got None")
         if self.leading_zero:
-            return as_offsets(operator, self.name, self.value, device)
-        return pad(as_counts(operator, self.name, self.value, device), (1, 0))
+            return as_offsets(operator, self.name, value, device)
+        return pad(as_counts(operator, self.name, value, device), (1, 0))
 
 
 def cu_seq_lens(name: str, value: Counts | None) -> Bounds:
@@ -81,6 +104,7 @@ class Queries:
     device: torch.device
     offsets: Tensor | None  # None in BSND
     lengths: Tensor | None
+    shard: QueryShard | None
 
     @staticmethod
     def of(
@@ -101,9 +125,10 @@ class Queries:
                 f"got {list(query.shape)}"
             )
         offsets = bounds.offsets(operator, query.device) if layout == "TND" else None
-        unused = Queries(operator, tuple(query.shape[:-2]), query.device, offsets, None)
+        shard = bounds.value if isinstance(bounds.value, QueryShard) else None
+        unused = Queries(operator, tuple(query.shape[:-2]), query.device, offsets, None, shard)
         lengths = unused.per_document("seqused_q", seqused)
-        return Queries(operator, unused.shape, query.device, offsets, lengths)
+        return Queries(operator, unused.shape, query.device, offsets, lengths, shard)
 
     @property
     def packed(self) -> bool:
@@ -219,11 +244,14 @@ class Queries:
             "ratio": ratio,
             "device": self.device,
         }
+        count = self.shape[-1] if self.shard is None else self.shard.count
         if self.offsets is None:
-            return KeyRanges.from_lengths(self.lengths, self.shape[-1], num_keys, **shared)
-        return KeyRanges.from_offsets(
-            self.offsets, self.shape[-1], key_offsets=key_offsets, lengths=self.lengths, **shared
-        )
+            ranges = KeyRanges.from_lengths(self.lengths, count, num_keys, **shared)
+        else:
+            ranges = KeyRanges.from_offsets(
+                self.offsets, count, key_offsets=key_offsets, lengths=self.lengths, **shared
+            )
+        return ranges if self.shard is None else self.shard.of(ranges)
 
     def _check_documents(self, name: str, count: int) -> None:
         if count != self.documents:

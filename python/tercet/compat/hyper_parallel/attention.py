@@ -21,8 +21,9 @@ from tercet.compat.hyper_parallel._layout import (
     flattened,
 )
 from tercet.ops._common import check_tensor
+from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import Counts
-from tercet.ops.sink_attention import sink_attention
+from tercet.ops.sink_attention import shard_seed, sink_attention
 from tercet.ops.sparse_attention import KeySet, sparse_attention, sparse_attention_backward
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 
+@distributable
 def dsa_sparse_attention(
     query_nope: Tensor,
     compressed_kv: Tensor,
@@ -65,6 +67,7 @@ def dsa_sparse_attention(
     return _attend_to_picks(operator, *tensors, scale, actual_seq_qlen, actual_seq_kvlen)
 
 
+@distributable
 def dsa_sparse_attention_rescale(
     query_nope: Tensor,
     compressed_kv: Tensor,
@@ -93,15 +96,22 @@ def dsa_sparse_attention_rescale(
         keep_prob: In (0, 1]. Dropout applies to the sinks whenever it is below 1.
     """
     operator = "dsa_sparse_attention_rescale"
+    check_query_sizes(query_nope, batch_size, sequence_length, num_heads)
+    tensors = query_nope, compressed_kv, query_rope, key_rope, topk_indices
+    lengths = actual_seq_qlen, actual_seq_kvlen
+    return _attend_to_picks(operator, *tensors, scale, *lengths, (sink_key, sink_value), keep_prob)
+
+
+def check_query_sizes(
+    query_nope: Tensor, batch_size: int, sequence_length: int, num_heads: int
+) -> None:
+    operator = "dsa_sparse_attention_rescale"
     check_tensor(operator, "query_nope", query_nope)
     if query_nope.shape[:-1] != (batch_size, sequence_length, num_heads):
         raise ValueError(
             f"{operator}: query_nope must be [batch_size, sequence_length, num_heads, Dv] = "
             f"[{batch_size}, {sequence_length}, {num_heads}, Dv], got {list(query_nope.shape)}"
         )
-    tensors = query_nope, compressed_kv, query_rope, key_rope, topk_indices
-    lengths = actual_seq_qlen, actual_seq_kvlen
-    return _attend_to_picks(operator, *tensors, scale, *lengths, (sink_key, sink_value), keep_prob)
 
 
 def _attend_to_picks(
@@ -133,6 +143,9 @@ def _attend_to_picks(
             )
     # An empty set of sinks still widens the output, which spares a padded copy.
     sink_keys, sink_values = sinks or (q.new_empty(0, 1, width),) * 2
+    seed = None
+    if queries.shard is not None and keep_prob < 1:
+        seed = shard_seed(None, queries.shard.origin, q.device)
     out, _, lse, top = sink_attention(
         q,
         kv,
@@ -144,6 +157,7 @@ def _attend_to_picks(
         k_rope=k_rope,
         scale=scale,
         keep_prob=keep_prob,
+        seed=seed,
         live=queries.used() if sinks else None,
         return_max=True,
     )
@@ -207,6 +221,7 @@ def _key_sets(queries: Queries, ori: _Part, cmp: _Part) -> tuple[KeySet, KeySet 
     return second, None
 
 
+@distributable
 def npu_sparse_flash_mla(
     query: Tensor,
     *,
@@ -277,6 +292,7 @@ def npu_sparse_flash_mla(
     return (out, lse.unsqueeze(-3)) if return_softmax_lse else out
 
 
+@distributable
 def npu_sparse_flash_mla_grad(
     query: Tensor,
     dout: Tensor,

@@ -6,6 +6,7 @@ from tercet.compat.hyper_parallel._function import DFunction
 from tercet.compat.hyper_parallel._layout import CAUSAL, MAX, Queries, actual_seq, check_mode
 from tercet.ops import dense_loss
 from tercet.ops._common import check_tensor
+from tercet.ops._distribute import distributable
 from tercet.ops.attention_target import Teacher
 from tercet.ops.key_ranges import Counts, KeyRanges
 from tercet.ops.statistics import index_statistics
@@ -18,6 +19,7 @@ __all__ = [
 ]
 
 
+@distributable
 def npu_dense_lightning_indexer_softmax_lse(
     query_index: Tensor,
     key_index: Tensor,
@@ -49,6 +51,7 @@ def npu_dense_lightning_indexer_softmax_lse(
     return top.unsqueeze(-2), total.unsqueeze(-2)
 
 
+@distributable
 def npu_dense_lightning_indexer_grad_kl_loss(
     query: Tensor,
     key: Tensor,

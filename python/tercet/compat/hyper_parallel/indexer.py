@@ -23,6 +23,7 @@ from tercet.compat.hyper_parallel._layout import (
 )
 from tercet.compat.hyper_parallel._teacher import sparse_teacher
 from tercet.ops._common import check_tensor
+from tercet.ops._distribute import distributable
 from tercet.ops._indexer_gradients import indexer_gradients
 from tercet.ops.attention_target import attention_target
 from tercet.ops.index_topk import index_topk
@@ -41,6 +42,7 @@ __all__ = [
 ]
 
 
+@distributable
 def npu_lightning_indexer(
     query: Tensor,
     key: Tensor,
@@ -109,6 +111,7 @@ def _pool(queries: Queries, key: Tensor, block_table: Tensor) -> Tensor:
     return key.squeeze(2)
 
 
+@distributable
 def dsa_indexer(
     index_query: Tensor,
     index_key: Tensor,
@@ -136,6 +139,7 @@ def dsa_indexer(
     return mask.document_indices(picks), query, key, weights
 
 
+@distributable
 def dsa_kl_loss(
     index_query: Tensor,
     index_key: Tensor,
@@ -172,6 +176,7 @@ def dsa_kl_loss(
     return indexer_loss(*inputs, reduction="sum") * (loss_coeff / max(queries.shape[0], 1))
 
 
+@distributable
 def npu_sparse_lightning_indexer_grad_kl_loss(
     query: Tensor,
     key: Tensor,
@@ -216,6 +221,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     return _gradients(query_index, k, weights, target, indices, mask, softmax=False)
 
 
+@distributable
 def npu_sparse_lightning_indexer_kl_loss_grad(
     query: Tensor,
     key: Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tercet.ops._common import check_tensor
+from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import op_inputs
 from tercet.ops.kda import kda
 from tercet.ops.key_ranges import as_offsets
@@ -24,6 +25,7 @@ _P2P = "fused_chunk_kda_p2p"
 _TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
+@distributable
 def fused_chunk_kda(
     query: Tensor,
     key: Tensor,
@@ -74,6 +76,7 @@ def fused_chunk_kda(
     return out.to(value.dtype)
 
 
+@distributable
 def fused_chunk_kda_p2p(
     query: Tensor,
     key: Tensor,

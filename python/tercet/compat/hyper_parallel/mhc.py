@@ -6,6 +6,7 @@ from torch import Tensor
 from tercet.compat.hyper_parallel._function import DFunction
 from tercet.ops import mhc_post_op, mhc_pre_op
 from tercet.ops._common import check_tensor, widened
+from tercet.ops._distribute import distributable
 from tercet.ops.mhc import checked_settings, mhc_post, pre_inputs
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
+@distributable
 def npu_mhc_pre_sinkhorn(
     x: Tensor,
     phi: Tensor,
@@ -45,6 +47,7 @@ def npu_mhc_pre_sinkhorn(
     return _pre("npu_mhc_pre_sinkhorn", x, (phi, alpha, bias), *options, None)[:8]
 
 
+@distributable
 def npu_mhc_pre_clamp_sinkhorn(
     x: Tensor,
     phi: Tensor,
@@ -67,12 +70,14 @@ def npu_mhc_pre_clamp_sinkhorn(
     return _pre(operator, x, (phi, alpha, bias), *options, _clamp(operator, clamp_min, clamp_max))
 
 
+@distributable
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
     """:func:`tercet.mhc_post`. ``h_res`` is ``[*, n, n]``, ``[*, n * n]`` or None."""
     check_tensor("npu_mhc_post", "x", x, (3, 4))
     return mhc_post(x, h_out, h_post, _square(h_res, x))
 
 
+@distributable
 def npu_mhc_pre_sinkhorn_backward(
     grad_h_in: Tensor,
     grad_h_post: Tensor,
@@ -98,6 +103,7 @@ def npu_mhc_pre_sinkhorn_backward(
     return _pre_backward(operator, given, x, (phi, alpha, bias), saved, hc_eps, None)
 
 
+@distributable
 def npu_mhc_pre_clamp_sinkhorn_backward(
     grad_h_in: Tensor,
     grad_h_post: Tensor,
@@ -124,6 +130,7 @@ def npu_mhc_pre_clamp_sinkhorn_backward(
 
 
 @torch.no_grad()
+@distributable
 def npu_mhc_post_backward(
     grad_y: Tensor, x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
