@@ -61,15 +61,15 @@ def test_each_head_has_its_own_decay(ranks, backend, route, size):
 @named(
     {
         "one document": ("relay", {}),
-        "grouped heads in a batch": ("zigzag", {"batch": 2, "group": 2}),
+        "grouped heads in a batch": ("zigzag", {"batch": 2, "heads": 2, "group": 2}),
         "fp16 and softplus": ("grouped", {"dtype": torch.float16, "gate": "softplus"}),
-        "documents and padding": ("zigzag", {"offsets": [0, 0, 7, 7, 30, 131, 140, 150]}),
-        "a shard of padding": ("all-gather", {"offsets": [0, 110]}),
+        "documents and padding": ("zigzag", {"offsets": [0, 0, 7, 7, 30, 191, 200, 220]}),
+        "a shard of padding": ("all-gather", {"offsets": [0, 170]}),
     }
 )
 def test_fused_activations(ranks, backend, case):
     route, sizes = case
-    check(ranks, long_memory(203, **{"heads": 1} | sizes), route, backend=backend)
+    check(ranks, long_memory(303, **sizes), route, backend=backend)
 
 
 def test_long_shards(ranks, gpu_backend):
@@ -119,7 +119,7 @@ def test_one_rank(ranks):
 
 
 def test_what_padding_and_other_documents_hold_is_not_read(ranks, backend):
-    inputs = long_memory(128, heads=1, offsets=[0, 37, 90])
+    inputs = long_memory(128, offsets=[0, 37, 90])
     clean = ranks.run(sharded, inputs, "relay", backend.name, backend.device, on=4)
     for name in PER_TOKEN:
         inputs[name][90:] = torch.nan

@@ -1,5 +1,6 @@
 """Context-parallel KDA through hyper-parallel's and FLA's signatures."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from support.backends import Backend, why_unavailable
-from support.inputs import named
+from support.checks import for_reference
+from support.inputs import moved, named
+from support.kda import assert_kda_accurate
 from support.kda_parallel import (
     EXECUTORS,
     NARROW,
@@ -17,6 +20,7 @@ from support.kda_parallel import (
     long_memory,
     run_shard,
 )
+from tercet import reference
 from tercet.compat import fla, hyper_parallel
 
 
@@ -91,16 +95,44 @@ def test_token_order_need_not_be_the_groups(ranks):
     assert_shards_accurate(shards, inputs)
 
 
-def test_one_shard_needs_no_process_group():
+def without_group(q, k, v, g, beta, a_log, dt_bias, cp_rank=0, cp_size=1, state_cp=None, **_):
+    return hyper_parallel.fused_chunk_kda_p2p(
+        *(q, k, v, g, beta),
+        a_log=a_log,
+        dt_bias=dt_bias,
+        cp_group=None,
+        prev_rank=0,
+        next_rank=0,
+        cp_rank=cp_rank,
+        cp_size=cp_size,
+        state_cp=state_cp,
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_one_shard_needs_no_process_group(compiled):
     inputs = long_memory(30, batch=1, **NARROW)
-
-    def call(q, k, v, g, beta, a_log, dt_bias, **_):
-        place = {"cp_group": None, "prev_rank": 0, "next_rank": 0, "cp_rank": 0, "cp_size": 1}
-        return hyper_parallel.fused_chunk_kda_p2p(
-            q, k, v, g, beta, a_log=a_log, dt_bias=dt_bias, **place
-        )
-
+    call = torch.compile(without_group, backend="aot_eager") if compiled else without_group
     assert_shards_accurate([run_shard(call, inputs, torch.arange(30))], inputs)
+
+
+def test_an_executor_of_ones_own_is_given_the_summaries(device):
+    inputs = moved(long_memory(30, batch=2, group=2, **NARROW), device)
+    given = {}
+
+    def note(names, added, matrix):
+        assert not torch.is_grad_enabled()
+        assert not given.keys() & names
+        given.update(zip(names, (added, matrix), strict=True))
+        return torch.ones_like(added)
+
+    state_cp = SimpleNamespace(
+        forward=partial(note, ("state", "transition")), backward=partial(note, ("gradient", "same"))
+    )
+    call = partial(without_group, cp_rank=1, cp_size=3, state_cp=state_cp)
+    run_shard(call, inputs, torch.arange(30, device=device), device)
+    expected = reference.kda_summary(**for_reference(inputs))._asdict()
+    assert_kda_accurate(given, expected | {"same": expected["transition"]}, torch.float32)
 
 
 @pytest.mark.parametrize("on", [4, (1, 3)], ids=str)

@@ -23,9 +23,14 @@ NARROW = {"widths": (16, 8), "dtype": torch.float32}
 
 
 def long_memory(tokens, **sizes):
-    """Inputs on the CPU, under which a token still matters several shards later."""
+    """Inputs on the CPU, under which a token still matters several shards later.
+
+    The gradient of ``a_log`` is one number for each head, which may fall near zero (see
+    docs/kda.md). So it is judged over all heads together, and 16-bit inputs get four.
+    """
     torch.manual_seed(tokens)
-    inputs = kda_inputs("cpu", tokens, **{"gate": "slow"} | sizes)
+    heads = 2 if sizes.get("dtype") == torch.float32 else 4
+    inputs = kda_inputs("cpu", tokens, **{"gate": "slow", "heads": heads} | sizes)
     return inputs | {"beta": inputs["beta"] - 2} if "gate" in inputs else inputs
 
 
@@ -71,7 +76,7 @@ def run_shard(function, inputs, tokens, device="cpu"):
 def _by_head(name, x, inputs):
     """A result's slices, whose names begin with its own."""
     dim = token_dim(inputs) + 1
-    if name == "d_a_log":  # a head's is one number, which may fall near zero
+    if name == "d_a_log":
         return {name: x}
     heads = x.view(inputs["g"].shape[-2:]) if name == "d_dt_bias" else x.movedim(dim, 0)
     return {f"{name}, head {index}": head for index, head in enumerate(heads)}
