@@ -43,6 +43,11 @@ struct Kda {
 
   TensorView out;          // output, as v
   TensorView final_state;  // optional output, as initial_state
+
+  // Optional outputs: what a further initial state S would add. The output would gain response S,
+  // and the final state transition S.
+  TensorView response;    // as q, [T, HV, K]
+  TensorView transition;  // fp32 [N, HV, K, K]; only with response
 };
 
 // Needs nothing from the forward pass, and always repeats bit for bit.

@@ -27,6 +27,9 @@ KdaInputs inputs(Reader& in) {
 
 TERCET_OPERATOR(kda, Kda{inputs(in), in.tensor(), in.tensor(), in.tensor()})
 
+TERCET_OPERATOR(kda_response,
+                Kda{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor()})
+
 TERCET_OPERATOR(kda_backward, KdaBackward{inputs(in), in.tensor(), in.tensor(), in.tensor(),
                                           in.tensor(), in.tensor(), in.tensor(), in.tensor(),
                                           in.tensor(), in.tensor(), in.tensor(), in.tensor()})

@@ -140,10 +140,15 @@ Call prepare(const Kda& op, const Options& options) {
   p.initial = optional_states(check, p, "initial_state", op.initial_state, Use::kRead);
   p.out = value_rows(check, p, "out", op.out);
   p.final = optional_states(check, p, "final_state", op.final_state, Use::kWritten);
+  if (op.response.present() || op.transition.present()) {
+    p.response = value_rows(check, without_values(p), "response", op.response);
+  }
+  p.transition =
+      optional_states(check, without_values(p), "transition", op.transition, Use::kWritten);
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},
-          sm90_obstacle(p, {p.q, p.k, p.v, p.out})};
+          sm90_obstacle(p, {p.q, p.k, p.v, p.out, p.response})};
 }
 
 Call prepare(const KdaBackward& op, const Options& options) {

@@ -21,13 +21,30 @@ struct Worker {
   void forward(const Inputs& p, Span document, int head, const Rows& outputs) {
     for (int index = 0; index < chunks_in(document); ++index) {
       chunk.load(p, chunk_of(document, index), head, static_cast<bool>(outputs));
-      chunk.solve(p, head, state);
-      if (outputs) {
-        chunk.output(state, out);
-        store_tokens(outputs, p.dtype, chunk.span, head, out);
-      }
-      chunk.advance(state, state);
+      cross(p, head, outputs);
     }
+  }
+
+  // Carries the state across the loaded chunk.
+  void cross(const Inputs& p, int head, const Rows& outputs) const {
+    chunk.solve(p, head, state);
+    if (outputs) {
+      chunk.output(state, out);
+      store_tokens(outputs, p.dtype, chunk.span, head, out);
+    }
+    chunk.advance(state, state);
+  }
+
+  // Takes the chunk that another worker has loaded, whose values may have another width.
+  void borrow(Chunk loaded) {
+    loaded.residuals = chunk.residuals;
+    loaded.writes = chunk.writes;
+    chunk = loaded;
+  }
+
+  void start_from_identity() const {
+    state.clear();
+    for (int key = 0; key < state.rows; ++key) state[key][key] = 1;
   }
 
   // Here `state` is the state's gradient.
@@ -40,6 +57,35 @@ struct Worker {
     }
   }
 };
+
+// Carries the identity beside the state, so that each chunk is loaded once for both.
+struct Responder {
+  Worker values, keys;
+
+  Responder(const Inputs& p, Launch& scratch)
+      : values(p, scratch), keys(without_values(p), scratch) {}
+};
+
+void forward_with_response(const ForwardParams& p, Launch& launch) {
+  const Inputs without = without_values(p);
+  const int64_t tasks = int64_t{p.documents.count} * p.heads;
+  for_each_task<Responder>(p, launch, tasks, [&](Responder& responder, int64_t task) {
+    const FlushSubnormals flush;
+    auto& [values, keys] = responder;
+    const int document = task / p.heads, head = task % p.heads;
+    const Span span = p.documents[document];
+    values.state.load(p.initial, document, head);
+    keys.start_from_identity();
+    for (int index = 0; index < chunks_in(span); ++index) {
+      values.chunk.load(p, chunk_of(span, index), head, true);
+      values.cross(p, head, p.out);
+      keys.borrow(values.chunk);
+      keys.cross(without, head, p.response);
+    }
+    values.state.store(p.final, document, head);
+    keys.state.store(p.transition, document, head);
+  });
+}
 
 // Calls `body(worker, document, head)`, and stores the state that it leaves.
 template <class Body>
@@ -58,10 +104,16 @@ void for_each_state(const Inputs& p, Launch& launch, const States& from, const S
 }  // namespace
 
 void forward_cpu(const ForwardParams& p, Launch& launch) {
-  for_each_state(p, launch, p.initial, p.final, [&](Worker& worker, Span document, int head) {
-    worker.forward(p, document, head, p.out);
-  });
-  if (!launch.planning()) clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width);
+  if (p.response || p.transition) {
+    forward_with_response(p, launch);
+  } else {
+    for_each_state(p, launch, p.initial, p.final, [&](Worker& worker, Span document, int head) {
+      worker.forward(p, document, head, p.out);
+    });
+  }
+  if (launch.planning()) return;
+  clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width);
+  if (p.response) clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width);
 }
 
 void summary_cpu(const SummaryParams& p, Launch& launch) {
@@ -73,7 +125,7 @@ void summary_cpu(const SummaryParams& p, Launch& launch) {
   if (p.transition) {
     const Inputs keys = without_values(p);
     for_each_state(keys, launch, {}, p.transition, [&](Worker& worker, Span document, int head) {
-      for (int key = 0; key < p.key_width; ++key) worker.state[key][key] = 1;
+      worker.start_from_identity();
       worker.forward(keys, document, head, {});
     });
   }

@@ -7,6 +7,9 @@ void forward_cuda(const ForwardParams& p, Launch& launch) {
   if (launch.planning()) return;
   sweep(p, {.values = p.v, .out = p.out, .from = p.initial, .to = p.final}, launch);
   clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width, launch);
+  if (!p.response && !p.transition) return;
+  sweep(without_values(p), {.out = p.response, .from_identity = true, .to = p.transition}, launch);
+  clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width, launch);
 }
 
 void summary_cuda(const SummaryParams& p, Launch& launch) {

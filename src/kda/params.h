@@ -59,6 +59,10 @@ struct ForwardParams : Inputs {
   States initial;  // optional
   Rows out;
   States final;  // optional
+
+  // Optional: the output and the final state without values, from the identity.
+  Rows response;
+  States transition;  // only with a response
 };
 
 // The backward pass rebuilds the states, so it needs nothing that the forward pass made.

@@ -26,6 +26,17 @@ TEST_F(TwoTokens, Forward) {
   expect_near(state, {2.2, 1.6});
 }
 
+// The first token takes the identity to diag(0.25, 0.25), and the second to the transition.
+TEST_F(TwoTokens, Response) {
+  const Floats out({2, 1, 1}), response({2, 1, 2}), transition({1, 1, 2, 2});
+  run_on_host(Kda{
+      .inputs = inputs, .out = out.view, .response = response.view, .transition = transition.view});
+  expect_near(out, {2, 6});
+  expect_near(response, {0.25, 0.25, 0.1, -0.0375});
+  expect_near(transition, {0.08, -0.03, -0.06, 0.0225});
+  EXPECT_THROW(plan(Kda{.inputs = inputs, .out = out.view, .transition = transition.view}), Error);
+}
+
 // The second query meets its key with weight 2, which leaves (0.8, -0.6) for the decayed state.
 TEST_F(TwoTokens, Backward) {
   const Floats dq({2, 1, 2}), dk({2, 1, 2}), dv({2, 1, 1}), dg({2, 1, 2}), d_beta({2, 1});

@@ -114,9 +114,14 @@ void forward_sm90(const ForwardParams& p, Launch& launch) {
   sm90::Sweeps sweeps;
   sweeps.add(
       {.mode = Mode::kOutput, .values = p.v, .results = p.out, .start = p.initial, .end = p.final});
+  if (p.response || p.transition) {
+    sweeps.add(
+        {.mode = Mode::kOutput, .results = p.response, .end = p.transition, .from_identity = true});
+  }
   sm90::run(p, sweeps, launch);
-  if (!launch.planning())
-    clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width, launch);
+  if (launch.planning()) return;
+  clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width, launch);
+  if (p.response) clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width, launch);
 }
 
 void backward_sm90(const BackwardParams& p, Launch& launch) {
