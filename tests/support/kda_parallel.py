@@ -104,12 +104,13 @@ def assert_shards_accurate(shards, inputs, backend=None):
     __tracebackhide__ = True
     held = torch.cat([tokens for tokens, _, _ in shards]).sort().values
     assert held.tolist() == list(range(inputs["q"].shape[token_dim(inputs)]))
-    alone = run_kda((backend or tercet).kda, moved(inputs, backend.device if backend else "cpu"))
+    placed = moved(inputs, backend.device if backend else "cpu")
+    alone = run_kda((backend or tercet).kda, placed)
     for _, results, backends in shards:
         assert backends == {backend.name if backend else "cpu"}
         assert {n: x.dtype for n, x in results.items()} == {n: x.dtype for n, x in alone.items()}
     if len(held) and inputs.get("offsets", [1])[-1]:
-        _assert_joined(shards, expected_kda(inputs), inputs)
+        _assert_joined(shards, moved(expected_kda(placed), "cpu"), inputs)
     else:  # autograd has no path through the definition
         assert_zero(**alone)
     _assert_joined(shards, moved(alone, "cpu"), inputs)
