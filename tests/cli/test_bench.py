@@ -13,7 +13,8 @@ from tercet.cli import bench, machine, main
 from tercet.cli.bench import cases, meters, tables
 from tercet.cli.bench.attention import Attention
 from tercet.cli.bench.case import Case
-from tercet.cli.bench.contenders import FLASH_MLA, GATHERED_ATTENTION, TERCET, Contender
+from tercet.cli.bench.contenders import GATHERED_ATTENTION, TERCET, Contender
+from tercet.cli.bench.peers.attention import FLASH_MLA
 from tercet.cli.bench.results import Ceilings, Measurement, Result
 from tercet.cli.bench.worker import Worker, WorkerError
 
@@ -84,7 +85,6 @@ def test_names_select_groups_and_cases(capsys, names, selected):
         (["--markdown", "text"], "text is not a file that"),
         (["--markdown", "cut"], "cut is not a file that"),
         (["--markdown", "newer"], "newer has format version 99"),
-        (["--markdown", "text", "cpu"], "takes no names"),
     ],
 )
 def test_mistakes_are_refused_before_anything_runs(capsys, argv, message):

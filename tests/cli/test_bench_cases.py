@@ -7,14 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tercet import KeyRanges, reference
+from support import peers
+from tercet import KeyRanges
 from tercet.cli.bench import contenders, eager, meters
 from tercet.cli.bench.attention import Attention, V4Layer
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.cases import CASES, GROUPS
 from tercet.cli.bench.contenders import Contender
 from tercet.cli.bench.indexer import Divergence, TopK
-from tercet.cli.bench.inputs import random_picks
+from tercet.cli.bench.inputs import overlap, random_picks
+from tercet.cli.bench.peers.attention import FLASH_MLA
 from tercet.cli.bench.runner import measure
 
 CPU = torch.device("cpu")
@@ -24,20 +26,6 @@ ATTENTION = Attention(40, 2, 50, 16, width=24, value_dim=16)
 @pytest.fixture(autouse=True)
 def few_repeats(monkeypatch):
     monkeypatch.setattr(meters, "_MAX_REPEATS", 1)
-
-
-def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None):
-    """Stands in for FlashMLA, and is as strict about its arguments."""
-    assert all(tensor.is_contiguous() for tensor in (q, kv, indices))
-    assert (q.shape[1] % 64, indices.shape[2] % 128, indices.dtype) == (0, 0, torch.int32)
-    out, lse = reference.sparse_attention(
-        q, kv.squeeze(1), indices.squeeze(1), scale=sm_scale, value_dim=d_v, sinks=attn_sink
-    )
-    return out, None, lse
-
-
-def install_flash_mla(monkeypatch, function):
-    monkeypatch.setitem(sys.modules, "flash_mla", SimpleNamespace(flash_mla_sparse_fwd=function))
 
 
 def shrunk(case):
@@ -50,7 +38,8 @@ def shrunk(case):
         )
     if getattr(shape, "teacher", None):
         shape = replace(shape, teacher=(2, shape.teacher[1]))
-    shape = replace(shape, queries=19, heads=3, keys=22, topk=8, batch=min(shape.batch, 2))
+    keys = 19 if shape.keys == shape.queries and getattr(shape, "causal", False) else 22
+    shape = replace(shape, queries=19, heads=3, keys=keys, topk=8, batch=min(shape.batch, 2))
     return replace(case, shape=shape)
 
 
@@ -62,7 +51,7 @@ DISTINCT = {replace(case, name=""): case for case in map(shrunk, DSA)}.values()
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", DISTINCT, ids=lambda case: case.name)
 def test_every_contender_passes_its_check(monkeypatch, case, device):
-    install_flash_mla(monkeypatch, flash_mla_sparse_fwd)
+    peers.install(monkeypatch)
     monkeypatch.setitem(eager._CHUNK_ELEMENTS, device, 600)
     for contender in case.contenders:
         if (contender, device) == (contenders.TERCET_CUDA, "cpu"):
@@ -89,6 +78,17 @@ def test_picks_are_distinct_visible_keys(shuffled):
         assert len(set(row[:live]) & set(range(query + 1))) == live
         assert row[live:] == [-1] * (16 - live)
     assert all(row == sorted(row) for row in rows[16:]) != shuffled
+
+
+def test_overlap_counts_live_picks_that_the_next_query_keeps():
+    assert overlap(torch.tensor([[[0, -1, -1], [1, 0, -1], [2, 3, 1]]])) == 2 / 3
+
+
+def test_an_indexers_picks_overlap_far_more_than_random_ones():
+    shape = Attention(100, 1, 512, 32, width=24, value_dim=16)
+    assert overlap(shape.build(CPU).key_sets[0].indices) < 0.1
+    found = measured(replace(shape, indexed=True), "forward", contenders.TERCET.prepare)
+    assert 0.7 < found.overlap < 0.9
 
 
 @pytest.mark.parametrize(
@@ -143,10 +143,10 @@ def test_wrong_picks_fail():
 def test_flash_mla_gets_use_legacy_where_it_takes_it(monkeypatch):
     def fork(*args, use_legacy, **options):
         assert use_legacy
-        return flash_mla_sparse_fwd(*args, **options)
+        return peers.flash_mla_sparse_fwd(*args, **options)
 
-    install_flash_mla(monkeypatch, fork)
-    assert measured(ATTENTION, "forward", contenders.FLASH_MLA.prepare).status == "ok"
+    monkeypatch.setitem(sys.modules, "flash_mla", SimpleNamespace(flash_mla_sparse_fwd=fork))
+    assert measured(ATTENTION, "forward", FLASH_MLA.prepare).status == "ok"
 
 
 def test_peak_memory_counts_temporaries():

@@ -33,10 +33,22 @@ def test_shows_the_fastest_form_that_passed_and_names_as_text(tmp_path, capsys):
     ceilings = {"cuda": Ceilings(DEVICE, 800e12, 3e12)}
     assert chart(tmp_path, ceilings, kda_train_h96=kda, forward_h64_8k=attention) == 0
     texts = set(ElementTree.fromstring(capsys.readouterr().out).itertext())
-    assert {DEVICE, "1.23", "4.56", "FLA", "tercet forward"} <= texts
+    assert {DEVICE, "1.23", "4.56", "FLA", "tercet"} <= texts
     assert not {"7.77", "0.11", "wrong"} & texts
 
 
 def test_needs_a_gpu_run(tmp_path, capsys):
     assert chart(tmp_path, {}) == 2
     assert "needs a run with GPU cases" in capsys.readouterr().err
+
+
+def test_draws_only_the_panels_that_have_cases(tmp_path, capsys):
+    ceilings = {"cuda": Ceilings(DEVICE, 800e12, 3e12)}
+    times = [Measurement(name, "", "ok", seconds=1, flops=10**14) for name in ("tercet", "cuDNN")]
+    assert chart(tmp_path, ceilings, backward_h64_8k=times, backward_indexed_h64_32k=times) == 0
+    texts = set(ElementTree.fromstring(capsys.readouterr().out).itertext())
+    assert {"cuDNN", "tercet, an indexer's picks", "bf16 matmul", "128K"} <= texts
+    assert not any("forward" in text for text in texts)
+
+    assert chart(tmp_path, ceilings, kl_target=times) == 2
+    assert "needs a headline case" in capsys.readouterr().err

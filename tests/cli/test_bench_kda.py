@@ -13,6 +13,7 @@ from tercet.cli.bench.case import Case
 from tercet.cli.bench.kda_problem import Kda, KdaStep
 from tercet.cli.bench.runner import measure
 from tercet.compat import fla
+from tercet.reference.kda_chunked import chunked_kda
 
 CPU = torch.device("cpu")
 
@@ -25,11 +26,31 @@ def flash_kda_fwd(q, k, v, g, beta, scale, out, *, A_log, dt_bias, lower_bound, 
     out.copy_(reference.kda(q, k, v, g, beta, **gate, **options)[0])
 
 
+def cudnn_kda(q, k, v, g, beta, cu_seqlens, *, plan_name, **fused):
+    assert (q.dim(), g.dtype, beta.dtype) == (3, torch.float32, torch.float32)
+    options = {}
+    if fused:
+        assert not g.requires_grad  # its backward fuses nothing
+        options = {
+            "normalize": fused["use_qk_l2norm_in_kernel"],
+            "beta_limit": fused["use_beta_sigmoid_in_kernel"] and 1,
+            "gate": fused["safe_gate"] and "bounded",
+            "lower_bound": fused["gate_lower_bound"],
+            "a_log": fused["a_log"],
+            "dt_bias": fused["dt_bias"],
+        }
+    tokens = (x[None].double() for x in (q, k, v, g, beta))
+    return chunked_kda(*tokens, offsets=cu_seqlens, **options)[0][0].to(v.dtype), None
+
+
 @pytest.fixture(autouse=True)
 def quick_peers(monkeypatch):
     monkeypatch.setattr(meters, "_MAX_REPEATS", 1)
     monkeypatch.setitem(sys.modules, "fla.ops.kda", fla)
     monkeypatch.setitem(sys.modules, "flash_kda", SimpleNamespace(fwd=flash_kda_fwd))
+    cudnn = SimpleNamespace(kimi_delta_attention=cudnn_kda)
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops", cudnn)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
 def shrunk(case):

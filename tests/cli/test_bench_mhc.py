@@ -29,12 +29,23 @@ LIGER = SimpleNamespace(
 )
 
 
+def tile_kernels_pre(x, fn, scale, base, *, post_mult_value=1.0, sinkhorn_repeat=10):
+    pre = reference.mhc_pre(x, fn, scale, base, iterations=sinkhorn_repeat)
+    return pre.h_in, (pre.h_post * post_mult_value / 2, pre.h_res)
+
+
+TILE_KERNELS = SimpleNamespace(
+    mhc_pre=tile_kernels_pre, mhc_post=lambda h_out, x, *mixes: reference.mhc_post(x, h_out, *mixes)
+)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", DISTINCT, ids=lambda case: case.name)
 def test_every_contender_passes_its_check(monkeypatch, case, device):
     monkeypatch.setattr(meters, "_MAX_REPEATS", 1)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", LIGER)
+    monkeypatch.setitem(sys.modules, "tile_kernels.modeling.mhc.functional", TILE_KERNELS)
     for contender in case.contenders:
         if (contender, device) == (contenders.TERCET_CUDA, "cpu"):
             continue

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tercet.cli import files, machine
-from tercet.cli.bench import chart, meters, runner, tables
+from tercet.cli.bench import chart, meters, runner, saved, tables
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.cases import CASES, GROUPS, select
 from tercet.cli.bench.contenders import Contender
@@ -31,12 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--list", action="store_true", help="show the cases and run nothing")
     action.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
-    action.add_argument(
-        "--markdown", type=Path, metavar="FILE", help="print saved results and run nothing"
-    )
-    action.add_argument(
-        "--chart", type=Path, metavar="FILE", help="print saved results as SVG and run nothing"
-    )
+    for option, form in (("--markdown", "tables"), ("--chart", "SVG"), ("--merge", "one JSON")):
+        action.add_argument(
+            option,
+            type=Path,
+            nargs="+",
+            metavar="FILE",
+            help=f"print saved results as {form} and run nothing",
+        )
     parser.add_argument(
         "--timeout",
         type=float,
@@ -49,11 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.list:
         _list(select(args.names) or CASES)
-    elif saved := args.markdown or args.chart:
-        option, show = ("--chart", chart.svg) if args.chart else ("--markdown", tables.markdown)
-        if args.names:
-            raise UserError(f"{option} prints a whole file, so it takes no names")
-        print(show(Run.load(saved)))
+    elif args.markdown:
+        print(tables.markdown(saved.load(args.markdown, args.names)))
+    elif args.chart:
+        print(chart.svg(saved.load(args.chart, args.names)))
+    elif args.merge:
+        print(saved.load(args.merge, args.names).to_json(), end="")
     else:
         if not 0 < args.timeout <= _SECONDS_PER_DAY:
             raise UserError(f"--timeout must be above 0 and at most a day, got {args.timeout:g}")

@@ -7,13 +7,13 @@ from torch import Tensor
 
 import tercet
 from tercet import KeyRanges, KeySet, reference
-from tercet.cli.bench.inputs import normal, random_picks, size_bytes
+from tercet.cli.bench.inputs import indexed_picks, normal, overlap, random_picks, size_bytes
 from tercet.cli.bench.problem import Passes, Problem, over
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Each query attends to ``topk`` of ``keys`` rows."""
+    """Each query attends to ``topk`` of ``keys`` rows: at random, or an indexer's choice."""
 
     queries: int
     heads: int
@@ -25,6 +25,7 @@ class Attention:
     batch: int = 1
     causal: bool = False
     shuffled: bool = False
+    indexed: bool = False
     residual: bool = False
 
     def __str__(self) -> str:
@@ -32,15 +33,21 @@ class Attention:
             f"{self.batch}x{self.queries} queries, {self.heads} heads of "
             f"{self.width}/{self.value_dim}, {self.topk} of {self.keys} "
             f"{'causal ' * self.causal}keys{', shuffled' * self.shuffled}"
-            f"{', residual kept' * self.residual}"
+            f"{' from an indexer' * self.indexed}{', residual kept' * self.residual}"
         )
 
     def build(self, device: torch.device) -> "AttentionProblem":
         q = normal(device, self.batch, self.queries, self.heads, self.width)
         kv = normal(device, self.batch, self.keys, self.width)
         ranges = KeyRanges.causal(self.queries, self.keys, device=device) if self.causal else None
-        picks = random_picks(kv, self.queries, self.topk, ranges, shuffled=self.shuffled)
-        return AttentionProblem(q, [KeySet(kv, picks, ranges)], None, self.value_dim, self.residual)
+        if self.indexed:
+            picks = indexed_picks(kv, self.queries, self.topk, ranges)
+        else:
+            picks = random_picks(kv, self.queries, self.topk, ranges, shuffled=self.shuffled)
+        key_sets = [KeySet(kv, picks, ranges)]
+        problem = AttentionProblem(q, key_sets, None, self.value_dim, self.residual)
+        problem.overlap = overlap(picks) if self.indexed else None
+        return problem
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,13 @@ from tercet.cli.bench import (
 from tercet.cli.bench.attention import Attention, V4Layer
 from tercet.cli.bench.case import Case, Shape
 from tercet.cli.bench.indexer import Divergence, TopK
+from tercet.cli.bench.peers.attention import (
+    CUDNN_BACKWARD,
+    FLASH_MLA,
+    TILELANG_BACKWARD,
+    TILELANG_FORWARD,
+)
+from tercet.cli.bench.peers.indexer import CUDNN_KL, CUDNN_TOPK
 from tercet.cli.bench.problem import Passes
 from tercet.cli.errors import UserError
 
@@ -39,10 +46,10 @@ GROUPS = {
 }
 
 
-def _picked(heads: int, *key_counts: int, shuffled: bool = False) -> dict[str, Attention]:
+def _picked(heads: int, *key_counts: int, lists: str = "") -> dict[str, Attention]:
     return {
-        f"{'shuffled-' * shuffled}h{heads}-{keys // K}k": Attention(
-            8 * K, heads, keys, 2 * K, shuffled=shuffled
+        f"{lists}-h{heads}-{keys // K}k".lstrip("-"): Attention(
+            8 * K, heads, keys, 2 * K, shuffled=lists == "shuffled", indexed=lists == "indexed"
         )
         for keys in key_counts
     }
@@ -58,7 +65,8 @@ def _v4(heads: int, topk: int) -> dict[str, V4Layer]:
 
 def _attention() -> Iterator[Case]:
     picked = _picked(64, 8 * K, 32 * K, 128 * K) | _picked(128, 8 * K, 32 * K)
-    picked |= _picked(64, 32 * K, shuffled=True)
+    picked |= _picked(64, 32 * K, lists="shuffled")
+    picked |= _picked(64, 8 * K, 32 * K, 128 * K, lists="indexed")
     v4 = _v4(64, 512) | _v4(128, 1024)
     short_lists = {
         "h64-k640": Attention(8 * K, 64, 10 * K, 640, width=512),
@@ -66,12 +74,16 @@ def _attention() -> Iterator[Case]:
     }
     forward: dict[str, Shape] = {**_picked(16, 32 * K), **_picked(32, 32 * K), **picked}
     for name, shape in {**forward, **short_lists, **v4}.items():
-        yield Case(f"forward-{name}", shape, "forward", (by.TERCET, by.FLASH_MLA))
+        tilelang = TILELANG_FORWARD if name in picked else ()
+        yield Case(f"forward-{name}", shape, "forward", (by.TERCET, FLASH_MLA, *tilelang))
 
     backward: dict[str, Shape] = {name: replace(s, residual=True) for name, s in picked.items()}
     backward |= v4
     for name, shape in backward.items():
-        yield Case(f"backward-{name}", shape, "backward")
+        yield Case(f"backward-{name}", shape, "backward", (by.TERCET, CUDNN_BACKWARD))
+    causal = replace(picked["h64-8k"], causal=True, residual=True)
+    peers = CUDNN_BACKWARD, TILELANG_BACKWARD
+    yield Case("backward-causal-h64-8k", causal, "backward", (by.TERCET, *peers))
     for name in ("h64-8k", "h64-32k", "h128-8k", "v4-h64-ratio4"):
         contenders = by.TERCET_DETERMINISTIC, by.PLAIN
         yield Case(f"deterministic-{name}", backward[name], "backward", contenders)
@@ -79,9 +91,11 @@ def _attention() -> Iterator[Case]:
 
 def _indexer() -> Iterator[Case]:
     for heads, keys in ((64, 8), (64, 32), (64, 128), (32, 32)):
-        yield Case(f"topk-h{heads}-{keys}k", TopK(8 * K, heads, keys * K, 2 * K), "forward")
-    yield Case("kl-teacher", Divergence(8 * K, 64, 32 * K, 2 * K, teacher=(128, 576)), "both")
-    yield Case("kl-target", Divergence(8 * K, 64, 32 * K, 2 * K), "both")
+        shape = TopK(8 * K, heads, keys * K, 2 * K)
+        yield Case(f"topk-h{heads}-{keys}k", shape, "forward", (by.TERCET, CUDNN_TOPK))
+    kl = Divergence(8 * K, 64, 32 * K, 2 * K)
+    yield Case("kl-teacher", replace(kl, teacher=(128, 576)), "both", (by.TERCET, CUDNN_KL))
+    yield Case("kl-target", kl, "both", (by.TERCET, CUDNN_KL))
 
 
 def _cuda_backend() -> Iterator[Case]:
@@ -138,16 +152,16 @@ CASES = sorted(
 )
 
 
+def matches(case_name: str, name: str) -> bool:
+    """Whether a case has this name, or begins with it and a hyphen."""
+    return f"{case_name}-".startswith(f"{name}-")
+
+
 def select(names: Sequence[str]) -> list[Case]:
-    """The cases that have one of the names, or that begin with one of them and a hyphen."""
-
-    def matches(case: Case, name: str) -> bool:
-        return f"{case.name}-".startswith(f"{name}-")
-
     for name in names:
-        if not any(matches(case, name) for case in CASES):
+        if not any(matches(case.name, name) for case in CASES):
             raise UserError(
                 f"no case or group is named {name!r}; the groups are {', '.join(GROUPS)}, "
                 "and --list shows their cases"
             )
-    return [case for case in CASES if any(matches(case, name) for name in names)]
+    return [case for case in CASES if any(matches(case.name, name) for name in names)]

@@ -1,20 +1,15 @@
-"""The implementations that a case times: Tercet's, and its peers'."""
+"""What a case times, and the contenders that need no other package."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tercet.cli.bench import eager
-from tercet.cli.bench.attention import AttentionProblem
 from tercet.cli.bench.problem import Problem
-
-_FLASH_MLA_HEADS = 64
-_FLASH_MLA_SLOTS = 128
 
 
 @dataclass(frozen=True)
@@ -29,6 +24,8 @@ class Contender:
         form: Tells apart the contenders that share a name.
         rounds: Whether 16-bit intermediate results excuse it from Tercet's limits on error.
         deterministic: Whether it runs in PyTorch's deterministic mode.
+        finish: For one that does only the first part of a forward pass. Given the problem and the
+            call's result, does the rest for the check, untimed.
     """
 
     name: str
@@ -36,42 +33,29 @@ class Contender:
     form: str = ""
     rounds: bool = False
     deterministic: bool = False
+    finish: Callable[[Any, Tensor], Tensor] | None = None
+
+
+class _GivenBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Callable[..., Any], out: Tensor, *leaves: Tensor) -> Tensor:
+        ctx.gradients, ctx.shapes = gradients, [leaf.shape for leaf in leaves]
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        present = [x for x in ctx.gradients(d_out) if x is not None and x.numel()]
+        return None, None, *(x.view(shape) for x, shape in zip(present, ctx.shapes, strict=False))
+
+
+def with_backward(gradients: Callable[[Tensor], Any], out: Tensor, leaves: list[Tensor]) -> Tensor:
+    """Lets autograd reach ``leaves`` from ``out`` through a backward that is a plain function."""
+    apply: Callable[..., Tensor] = _GivenBackward.apply
+    return apply(gradients, out, *leaves)
 
 
 def _tercet(problem: Problem, backend: str | None = None) -> Callable[[], Tensor]:
     return functools.partial(problem.run, backend)
-
-
-def _flash_mla(problem: AttentionProblem) -> Callable[[], Tensor]:
-    """Padding the heads and lists and joining the keys are left out of its time."""
-    from flash_mla import flash_mla_sparse_fwd
-
-    heads = problem.q.shape[2]
-    extra_heads = -heads % _FLASH_MLA_HEADS
-    (q,), sinks = problem.q.detach(), problem.sinks
-    if extra_heads:
-        q = functional.pad(q, (0, 0, 0, extra_heads))
-    if sinks is not None:
-        sinks = functional.pad(sinks.detach(), (0, extra_heads))
-    (kv,), (rows,) = (tensor.detach() for tensor in problem.joined())
-    rows = functional.pad(rows, (0, -rows.shape[-1] % _FLASH_MLA_SLOTS), value=-1)
-    inputs = q, kv.unsqueeze(1), rows.unsqueeze(1), problem.scale
-    options = {"d_v": problem.value_dim, "attn_sink": sinks}
-    if _has_parameter(flash_mla_sparse_fwd, "use_legacy"):  # a fork's name for the Hopper kernel
-        options["use_legacy"] = True
-
-    def call() -> Tensor:
-        out: Tensor = flash_mla_sparse_fwd(*inputs, **options)[0]
-        return out[None, :, :heads]
-
-    return call
-
-
-def _has_parameter(function: Callable[..., Any], name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # a compiled function may have no signature
-        return False
 
 
 def _eager(form: str, prepare: Callable[..., Callable[[], Tensor]], **options: bool) -> Contender:
@@ -82,7 +66,6 @@ TERCET = Contender("tercet", _tercet)
 TERCET_CUDA = Contender("tercet", functools.partial(_tercet, backend="cuda"))
 TERCET_DETERMINISTIC = Contender("tercet", _tercet, deterministic=True)
 PLAIN = Contender("plain", _tercet)
-FLASH_MLA = Contender("FlashMLA", _flash_mla)
 
 GATHERED_ATTENTION = (
     _eager("gather", eager.gathered_attention, fused=False),

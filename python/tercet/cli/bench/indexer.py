@@ -11,6 +11,7 @@ from tercet.cli.bench.inputs import normal, random_picks, size_bytes
 from tercet.cli.bench.problem import Check, Passes, Problem, over
 
 _GRID = 128
+_FP8_LIMIT = 2e-3
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,15 @@ class _Indexer:
 class TopK(_Indexer):
     def build(self, device: torch.device) -> "TopKProblem":
         return TopKProblem(self, device)
+
+
+@dataclass(frozen=True)
+class Fp8TopK(TopK):
+    def __str__(self) -> str:
+        return f"{super().__str__()}, FP8"
+
+    def build(self, device: torch.device) -> "Fp8Problem":
+        return Fp8Problem(self, device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +104,34 @@ class TopKProblem(_IndexerProblem):
     def traffic_bytes(self, passes: Passes) -> int:
         lists = self.q.shape[:2].numel() * self.topk * torch.int32.itemsize
         return size_bytes(*self.leaves) + lists
+
+
+class Fp8Problem(TopKProblem):
+    """Quantising is left out of the time, and the truth is that of the quantised inputs."""
+
+    def __init__(self, shape: TopK, device: torch.device) -> None:
+        super().__init__(shape, device)
+        self.q8, self.q_scales = tercet.quantize_fp8(self.q)
+        self.k8, self.k_scales = tercet.quantize_fp8(self.k)
+
+    def run(self, backend: str | None) -> Tensor:
+        inputs = self.q8, self.k8, self.weights, self.topk, self.ranges
+        return tercet.index_topk(
+            *inputs, q_scales=self.q_scales, k_scales=self.k_scales, backend=backend
+        )
+
+    def reference(self, inputs: dict[str, Tensor]) -> Tensor:
+        q = self._sampled(self.q8.view(torch.uint8)).view(self.q8.dtype).double()
+        k = self.k8.double() * self.k_scales[..., None]
+        return reference.index_scores(q, k, inputs["weights"] * self._sampled(self.q_scales))
+
+    def check_output(self, out: Tensor) -> Check:
+        check = super().check_output(out)
+        return check._replace(limit=_FP8_LIMIT) if out.is_cuda else check
+
+    def traffic_bytes(self, passes: Passes) -> int:
+        fp8 = size_bytes(self.q8, self.q_scales, self.k8, self.k_scales)
+        return super().traffic_bytes(passes) - size_bytes(self.q, self.k) + fp8
 
 
 class DivergenceProblem(_IndexerProblem):

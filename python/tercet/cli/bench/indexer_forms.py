@@ -11,8 +11,9 @@ import tercet
 from tercet import Teacher, reference
 from tercet.cli.bench import contenders as by
 from tercet.cli.bench.case import Case
-from tercet.cli.bench.indexer import Divergence, DivergenceProblem, TopK, TopKProblem
-from tercet.cli.bench.inputs import normal, size_bytes
+from tercet.cli.bench.indexer import Divergence, DivergenceProblem, Fp8TopK, TopK, TopKProblem
+from tercet.cli.bench.inputs import normal
+from tercet.cli.bench.peers.indexer import CUDNN_TOPK, DEEP_GEMM, DEEP_GEMM_SCORES
 from tercet.cli.bench.problem import Check, Passes, Problem
 from tercet.compat import hyper_parallel
 
@@ -22,16 +23,6 @@ GROUPS = {
 
 K = 1024
 _PAGE = 64
-_FP8_LIMIT = 2e-3
-
-
-@dataclass(frozen=True)
-class Fp8TopK(TopK):
-    def __str__(self) -> str:
-        return f"{super().__str__()}, FP8"
-
-    def build(self, device: torch.device) -> TopKProblem:
-        return Fp8Problem(self, device)
 
 
 @dataclass(frozen=True)
@@ -60,34 +51,6 @@ class Quantize:
 
     def build(self, device: torch.device) -> Problem:
         return QuantizeProblem(normal(device, 1, self.tokens, self.heads, self.width))
-
-
-class Fp8Problem(TopKProblem):
-    """Quantising is left out of the time, and the truth is that of the quantised inputs."""
-
-    def __init__(self, shape: TopK, device: torch.device) -> None:
-        super().__init__(shape, device)
-        self.q8, self.q_scales = tercet.quantize_fp8(self.q)
-        self.k8, self.k_scales = tercet.quantize_fp8(self.k)
-
-    def run(self, backend: str | None) -> Tensor:
-        inputs = self.q8, self.k8, self.weights, self.topk, self.ranges
-        return tercet.index_topk(
-            *inputs, q_scales=self.q_scales, k_scales=self.k_scales, backend=backend
-        )
-
-    def reference(self, inputs: dict[str, Tensor]) -> Tensor:
-        q = self._sampled(self.q8.view(torch.uint8)).view(self.q8.dtype).double()
-        k = self.k8.double() * self.k_scales[..., None]
-        return reference.index_scores(q, k, inputs["weights"] * self._sampled(self.q_scales))
-
-    def check_output(self, out: Tensor) -> Check:
-        check = super().check_output(out)
-        return check._replace(limit=_FP8_LIMIT) if out.is_cuda else check
-
-    def traffic_bytes(self, passes: Passes) -> int:
-        fp8 = size_bytes(self.q8, self.q_scales, self.k8, self.k_scales)
-        return super().traffic_bytes(passes) - size_bytes(self.q, self.k) + fp8
 
 
 class PagedProblem(TopKProblem):
@@ -206,8 +169,10 @@ def _kl_gradients(problem: GradientsProblem) -> Callable[[], Tensor]:
 
 
 def cases() -> Iterator[Case]:
-    for keys in (32, 128):
-        yield Case(f"indexer-fp8-{keys}k", Fp8TopK(8 * K, 64, keys * K, 2 * K), "forward")
+    contenders = by.TERCET, DEEP_GEMM, DEEP_GEMM_SCORES, CUDNN_TOPK
+    for keys in (8, 32, 128):
+        shape = Fp8TopK(8 * K, 64, keys * K, 2 * K)
+        yield Case(f"indexer-fp8-{keys}k", shape, "forward", contenders)
     yield Case("indexer-paged-32k", PagedTopK(8 * K, 64, 32 * K, 2 * K), "forward")
     yield Case("indexer-quantize", Quantize(32 * K, 64), "forward")
 

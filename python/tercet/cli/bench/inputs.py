@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from tercet import KeyRanges
+from tercet import KeyRanges, index_topk
 
 _NOISE_ELEMENTS = 2**26
+_INDEX_HEADS, _INDEX_WIDTH = 32, 128
+_DRIFT_TOKENS = 64
 
 
 def normal(device: torch.device, *shape: int) -> Tensor:
@@ -32,6 +34,26 @@ def random_picks(
 
     step = max(_NOISE_ELEMENTS // (batch * keys), 1)
     return torch.cat([pick(end) for end in ends.split(step)], dim=1)
+
+
+def indexed_picks(kv: Tensor, queries: int, topk: int, causal: KeyRanges | None) -> Tensor:
+    """The picks of an indexer whose queries and weights drift, so that neighbours' overlap."""
+    batch, keys, _ = kv.shape
+
+    def drifting(*shape: int) -> Tensor:
+        """Standard normal, as a moving sum of noise."""
+        sums = torch.randn(batch, queries + _DRIFT_TOKENS, *shape, device=kv.device).cumsum(dim=1)
+        return (sums[:, _DRIFT_TOKENS:] - sums[:, :queries]).mul_(_DRIFT_TOKENS**-0.5)
+
+    q, weights = drifting(_INDEX_HEADS, _INDEX_WIDTH).to(kv.dtype), drifting(_INDEX_HEADS)
+    return index_topk(q, normal(kv.device, batch, keys, _INDEX_WIDTH), weights, topk, causal)
+
+
+def overlap(picks: Tensor) -> float:
+    """The share of queries' picks that the next query has too."""
+    pairs = torch.cat([picks[:, :-1], picks[:, 1:]], dim=-1).sort().values
+    repeated = (pairs[..., 1:] == pairs[..., :-1]) & (pairs[..., 1:] >= 0)
+    return int(repeated.sum()) / int((picks[:, :-1] >= 0).sum())
 
 
 def size_bytes(*tensors: Tensor | None) -> int:

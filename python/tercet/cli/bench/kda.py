@@ -1,15 +1,14 @@
-"""The cases of Kimi Delta Attention, and its peers."""
+"""The cases of Kimi Delta Attention."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from tercet.cli.bench import contenders as by
 from tercet.cli.bench.case import Case
-from tercet.cli.bench.kda_problem import LOWER_BOUND, Kda, KdaProblem, KdaStep
+from tercet.cli.bench.kda_problem import Kda, KdaProblem, KdaStep
+from tercet.cli.bench.peers.kda import CUDNN_FORWARD, CUDNN_TRAINING, FLA, FLA_SAVING, FLASH_KDA
 from tercet.reference.kda_chunked import chunked_kda
 
 GROUPS = {
@@ -18,71 +17,25 @@ GROUPS = {
 }
 
 
-def _long_offsets(problem: KdaProblem) -> Tensor | None:
-    offsets: Tensor | None = problem.arguments.get("offsets")
-    return None if offsets is None else offsets.long()
-
-
-def _fla(problem: KdaProblem, disable_recompute: bool = False) -> Callable[[], Tensor]:
-    bounded = problem.arguments["gate"] == "bounded"
-    offsets = _long_offsets(problem)
-    call = functools.partial(
-        importlib.import_module("fla.ops.kda").chunk_kda,
-        **problem.per_query,
-        A_log=problem.shared["a_log"],
-        dt_bias=problem.shared["dt_bias"],
-        use_qk_l2norm_in_kernel=True,
-        use_gate_in_kernel=True,
-        use_beta_sigmoid_in_kernel=True,
-        safe_gate=bounded,
-        lower_bound=LOWER_BOUND if bounded else None,
-        disable_recompute=disable_recompute,
-        cu_seqlens=offsets,
-        cu_seqlens_cpu=None if offsets is None else offsets.cpu(),
-    )
-    return lambda: call()[0]
-
-
-def _flash_kda(problem: KdaProblem) -> Callable[[], Tensor]:
-    forward = functools.partial(
-        importlib.import_module("flash_kda").fwd,
-        *(tensor.detach() for tensor in problem.per_query.values()),
-        problem.shape.width**-0.5,
-        A_log=problem.shared["a_log"].detach(),
-        dt_bias=problem.shared["dt_bias"].detach().view(problem.shape.heads, -1),
-        lower_bound=LOWER_BOUND,
-        cu_seqlens=_long_offsets(problem),
-    )
-
-    def call() -> Tensor:
-        out = torch.empty_like(problem.per_query["v"])
-        forward(out)
-        return out
-
-    return call
-
-
 def _eager(problem: KdaProblem, chunk: int) -> Callable[[], Tensor]:
     return lambda: chunked_kda(**problem.arguments, chunk=chunk)[0]
 
 
-FLA = by.Contender("FLA", _fla, rounds=True)
-FLA_SAVING = by.Contender(
-    "FLA", functools.partial(_fla, disable_recompute=True), "no recomputation", rounds=True
-)
-FLASH_KDA = by.Contender("FlashKDA", _flash_kda, rounds=True)
 EAGER = tuple(
     by.Contender("eager", functools.partial(_eager, chunk=chunk), f"chunks of {chunk}", rounds=True)
     for chunk in (16, 32, 64)
 )
 
 
-def _beside_fla(group: str, shapes: dict[str, Kda]) -> Iterator[Case]:
+def _beside_peers(group: str, shapes: dict[str, Kda]) -> Iterator[Case]:
+    """Only FLA takes the softplus gate."""
+    peers: tuple[by.Contender, ...]
     for name, shape in shapes.items():
-        peers = (FLA,) if shape.gate == "softplus" else (FLA, FLASH_KDA)
-        yield Case(f"{group}-forward-{name}", shape, "forward", (by.TERCET, *peers))
+        peers = () if shape.gate == "softplus" else (FLASH_KDA, CUDNN_FORWARD)
+        yield Case(f"{group}-forward-{name}", shape, "forward", (by.TERCET, FLA, *peers))
     for name, shape in shapes.items():
-        yield Case(f"{group}-train-{name}", shape, "both", (by.TERCET, FLA, FLA_SAVING))
+        peers = () if shape.gate == "softplus" else (CUDNN_TRAINING,)
+        yield Case(f"{group}-train-{name}", shape, "both", (by.TERCET, FLA, FLA_SAVING, *peers))
 
 
 def cases() -> Iterator[Case]:
@@ -93,12 +46,12 @@ def cases() -> Iterator[Case]:
         "h32-batch": Kda(4, 4096, 32),
     }
     gates = {f"h32-{gate}": Kda(1, 8192, 32, gate=gate) for gate in ("slow", "fast", "mixed")}
-    yield from _beside_fla("kda", models | gates)
+    yield from _beside_peers("kda", models | gates)
     variants = {
         "softplus": Kda(1, 8192, 32, gate="softplus"),
         "packed": Kda(1, 8192, 32, documents=12),
     }
-    yield from _beside_fla("variant", variants)
+    yield from _beside_peers("variant", variants)
     yield Case("variant-step", KdaStep(256, 32), "forward")
 
     portable, contenders = Kda(1, 2048, 16), (by.TERCET_CUDA, *EAGER)

@@ -1,9 +1,8 @@
 """mHC as a benchmark: the work around one branch, which here returns its input."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -13,6 +12,7 @@ from tercet import reference
 from tercet.cli.bench import contenders as by
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.inputs import normal, size_bytes
+from tercet.cli.bench.peers.mhc import COMPILED, LIGER, TILE_KERNELS
 from tercet.cli.bench.problem import Check, Passes, Problem, over
 from tercet.ops.mhc import mhc_post, mhc_post_pre, mhc_pre
 
@@ -133,50 +133,26 @@ def _by_products(x: Tensor, *parameters: Tensor) -> Tensor:
     return reference.mhc_post(x, pre.h_in, pre.h_post, pre.h_res)
 
 
-def _by_broadcasts(x: Tensor, *parameters: Tensor) -> Tensor:
-    """The form for a compiler, which can fuse sums but hands small products to a library."""
-    pre = reference.mhc_pre(x, *parameters)
-    mixed = (pre.h_res[..., None] * x[..., None, :]).sum(dim=-3)
-    return (mixed + pre.h_post[..., None] * pre.h_in[..., None, :]).to(x.dtype)
-
-
 def _eager(problem: PreAndPost) -> Callable[[], Tensor]:
     return functools.partial(_by_products, *problem.leaves)
 
 
-def _compiled(problem: PreAndPost) -> Callable[[], Tensor]:
-    compiled = torch.compile(_by_broadcasts, fullgraph=True, dynamic=False)
-    return functools.partial(compiled, *problem.leaves)
-
-
-def _liger(problem: PreAndPost) -> Callable[[], Tensor]:
-    """Liger takes the transposes of ``phi`` and ``h_res``. Making them is part of its time."""
-    liger = importlib.import_module("liger_kernel.transformers.functional")
-    x, phi, alpha, bias = problem.leaves
-
-    def call() -> Tensor:
-        h_pre, h_post, h_res = liger.liger_mhc_coeffs(x, phi.T, bias, *alpha, pre_eps=1e-6)
-        y: Tensor = liger.liger_mhc_post_res(x, liger.liger_mhc_pre(x, h_pre), h_post, h_res.mT)
-        return y
-
-    return call
-
-
 EAGER = by.Contender("eager", _eager, rounds=True)
-COMPILED = by.Contender("torch.compile", _compiled, rounds=True)
-LIGER = by.Contender("Liger-Kernel", _liger, rounds=True)
 
 
 def cases() -> Iterator[Case]:
-    forms: tuple[Form, ...] = ("fused", "through", "separate")
-    # The case with peers comes last, as torch.compile keeps the others waiting for minutes.
-    for width in (7168, 4096):
-        yield Case(f"mhc-forward-separate-c{width}", Connection(8192, width, "separate"), "forward")
-        yield Case(f"mhc-forward-fused-c{width}", Connection(8192, width, "fused"), "forward")
-        for form in forms:
-            peers = (COMPILED, LIGER) if (form, width) == ("separate", 4096) else ()
-            shape = Connection(8192, width, form)
-            yield Case(f"mhc-train-{form}-c{width}", shape, "both", (by.TERCET, *peers))
+    def case(name: str, shape: Connection, passes: Passes, *peers: by.Contender) -> Case:
+        return Case(f"mhc-{name}-{shape.form}-c{shape.width}", shape, passes, (by.TERCET, *peers))
+
+    for width in (4096, 7168):
+        separate = Connection(8192, width, "separate")
+        through, fused = replace(separate, form="through"), replace(separate, form="fused")
+        yield case("forward", separate, "forward", TILE_KERNELS)
+        yield case("forward", fused, "forward")
+        others = (LIGER, COMPILED) if width == 4096 else ()
+        yield case("train", separate, "both", TILE_KERNELS, *others)
+        yield case("train", through, "both", TILE_KERNELS)
+        yield case("train", fused, "both")
 
     yield Case("cuda-mhc", Connection(2048, 4096, "through"), "both", (by.TERCET_CUDA, EAGER))
     small = Connection(64, 256, "fused")

@@ -34,11 +34,13 @@ class Problem(ABC):
         sample, sample_dim: The independent slices that are checked, and the dimension they index.
         limits: The errors allowed in the output and in gradients, with 16-bit inputs.
         excused: The gradients that a peer which rounds may get wrong.
+        overlap: Where an indexer made the lists, the share of a query's picks that the next keeps.
     """
 
     sample_dim = 1
     limits = 5e-3, 1.5e-2
     excused: tuple[str, ...] = ()
+    overlap: float | None = None
 
     def __init__(self, per_query: dict[str, Tensor], shared: dict[str, Tensor]) -> None:
         self.per_query, self.shared = per_query, shared

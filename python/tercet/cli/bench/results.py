@@ -33,6 +33,7 @@ class Measurement:
     flops: int | None = None
     traffic_bytes: int | None = None
     unqueued_seconds: float | None = None
+    overlap: float | None = None
 
 
 @dataclass(frozen=True)

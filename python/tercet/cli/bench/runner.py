@@ -63,6 +63,7 @@ def measure(case: Case, contender: Contender) -> Measurement:
         peak_bytes=peak_bytes,
         flops=None if case.host_time else problem.flops(case.passes),
         traffic_bytes=None if case.host_time else problem.traffic_bytes(case.passes),
+        overlap=problem.overlap,
     )
 
 
@@ -80,6 +81,8 @@ def _check(
 ) -> dict[str, Check]:
     with _determinism(contender):
         out = forward()
+        if contender.finish:
+            out = contender.finish(problem, out)
         checks = {"out": problem.check_output(out)}
         if torch.is_grad_enabled():
             checks |= problem.check_gradients(out)

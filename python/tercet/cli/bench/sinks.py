@@ -146,20 +146,6 @@ def _v4(problem: AttentionProblem) -> Callable[[], Tensor]:
     return lambda: compat.npu_sparse_flash_mla(**arguments(), return_softmax_lse=True)[0][None]
 
 
-class _GivenBackward(torch.autograd.Function):
-    """Lets autograd reach a problem's inputs through a backward that is a plain function."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Callable[..., Any], out: Tensor, *leaves: Tensor) -> Tensor:
-        ctx.gradients, ctx.shapes = gradients, [leaf.shape for leaf in leaves]
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Any:
-        present = [x for x in ctx.gradients(d_out) if x is not None and x.numel()]
-        return None, None, *(x.view(shape) for x, shape in zip(present, ctx.shapes, strict=False))
-
-
 def _v4_gradients(problem: AttentionProblem, native: bool) -> Callable[[], Tensor]:
     """Both forms also return the picks' probabilities."""
     with torch.no_grad():
@@ -182,8 +168,7 @@ def _v4_gradients(problem: AttentionProblem, native: bool) -> Callable[[], Tenso
             return_probabilities=True,
         )
 
-    apply: Callable[..., Tensor] = _GivenBackward.apply
-    return functools.partial(apply, gradients, out[None], *problem.leaves)
+    return functools.partial(by.with_backward, gradients, out[None], problem.leaves)
 
 
 def cases() -> Iterator[Case]:

@@ -39,12 +39,12 @@ def heading(title: str) -> str:
 
 
 def row(result: Result, ceilings: Ceilings | None) -> str:
-    """A case's line, and below it the reason for each failure."""
-    reasons = (
-        textwrap.fill(reason, _LINE_WIDTH, initial_indent="    ", subsequent_indent="      ")
-        for reason in _reasons(result, "failed")
+    """A case's line, and below it its notes."""
+    notes = (
+        textwrap.fill(note, _LINE_WIDTH, initial_indent="    ", subsequent_indent="      ")
+        for note in _notes(result)
     )
-    return "\n".join([_aligned(_cells(result, ceilings)), *reasons])
+    return "\n".join([_aligned(_cells(result, ceilings)), *notes])
 
 
 def missing_peers(run: Run) -> list[str]:
@@ -55,10 +55,13 @@ def missing_peers(run: Run) -> list[str]:
 def markdown(run: Run) -> str:
     facts = [run.date, versions_line(run), *map(ceilings_line, run.ceilings.values())]
     lines = [f"- {_escaped(fact)}" for fact in facts + missing_peers(run)]
-    for title, results in itertools.groupby(run.results, lambda result: result.title):
+    for title, members in itertools.groupby(run.results, lambda result: result.title):
+        results = list(members)
         lines += ["", f"**{_escaped(title)}**", "", _piped(_COLUMNS)]
         lines.append(_piped("--:" if ">" in layout else "---" for layout in _COLUMNS.values()))
         lines += [_piped(_cells(result, run.ceilings.get(result.device))) for result in results]
+        notes = [f"{result.name}: {note}" for result in results for note in _notes(result)]
+        lines += [""] * bool(notes) + [f"- {_escaped(note)}" for note in notes]
     return "\n".join(lines)
 
 
@@ -96,6 +99,12 @@ def _verdict(ours: Measurement, forms: list[Measurement]) -> str:
     if name == PLAIN.name:
         return f"{ours.seconds / min(times):.2f}x plain's time"
     return f"{min(times) / ours.seconds:.2f}x {name}"
+
+
+def _notes(result: Result) -> Iterator[str]:
+    if (overlap := result.measurements[0].overlap) is not None:
+        yield f"neighbouring queries share {overlap:.0%} of their picks"
+    yield from _reasons(result, "failed")
 
 
 def _reasons(result: Result, status: str) -> Iterator[str]:
