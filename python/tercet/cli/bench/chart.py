@@ -11,8 +11,18 @@ from tercet.cli.errors import UserError
 _OURS = "tercet"
 _STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": _OURS, "text.parse_math": False}
 _COLUMNS = 3
-_OUR_COLOUR = "#1f6fd0"
-_PEER_COLOURS = ("#d9822b", "#6b6b6b", "#b5b5b5")  # given in the order of a panel's contenders
+_COLOURS = {
+    _OURS: "#1f6fd0",
+    "cuDNN": "#5a9e2f",
+    "FlashMLA": "#d9822b",
+    "FlashKDA": "#d9822b",
+    "DeepGEMM": "#d9822b",
+    "DeepGEMM's scores": "#edc39a",
+    "TileLang": "#8e6bb8",
+    "TileKernels": "#8e6bb8",
+    "torch.compile": "#b5b5b5",
+}
+_OTHER_COLOUR = "#6b6b6b"
 
 
 class _Rates(NamedTuple):
@@ -103,9 +113,8 @@ def _seconds(result: Result) -> dict[str, float]:
 
 
 def _colours(cases: Mapping[str, Result]) -> dict[str, str]:
-    peers = dict.fromkeys(n for case in cases.values() for n in _seconds(case) if n != _OURS)
-    colours = {name: _PEER_COLOURS[i % len(_PEER_COLOURS)] for i, name in enumerate(peers)}
-    return {_OURS: _OUR_COLOUR} | colours
+    names = (name for case in cases.values() for name in _seconds(case))
+    return {name: _COLOURS.get(name, _OTHER_COLOUR) for name in (_OURS, *names)}
 
 
 def _draw_rates(axes: Any, panel: _Rates, results: Mapping[str, Result], ceiling: float) -> None:
@@ -123,7 +132,7 @@ def _draw_rates(axes: Any, panel: _Rates, results: Mapping[str, Result], ceiling
         line(cases, name, "o-", color=colour, label=name)
     if panel.indexed_prefix:
         indexed = _cases(panel._replace(prefix=panel.indexed_prefix), results)
-        line(indexed, _OURS, "s--", color=_OUR_COLOUR, label=f"{_OURS}, an indexer's picks")
+        line(indexed, _OURS, "s--", color=_COLOURS[_OURS], label=f"{_OURS}, an indexer's picks")
     axes.axhline(ceiling / 1e12, color="black", linestyle=":", label="bf16 matmul")
     axes.set(xlabel="keys", ylabel="TFLOPS")
     axes.set_xticks(range(len(_CONTEXTS)), [context.upper() for context in _CONTEXTS])
