@@ -24,8 +24,8 @@ Dropout check_dropout(const Checker& check, const SinkInputs& in) {
   const bool is_shard = in.seed.rank == 1 && check.extent("seed", in.seed, 1) == kShardSeedWords;
   check.tensor("seed", in.seed, DType::kInt32, {is_shard ? kShardSeedWords : kSeedWords});
   const double kept_words = std::ceil(std::ldexp(in.keep_prob, 32));
-  return {static_cast<const uint32_t*>(in.seed.data), is_shard, static_cast<uint32_t>(kept_words - 1),
-          check.finite("1 / keep_prob", 1 / in.keep_prob)};
+  return {static_cast<const uint32_t*>(in.seed.data), is_shard,
+          static_cast<uint32_t>(kept_words - 1), check.finite("1 / keep_prob", 1 / in.keep_prob)};
 }
 
 Checker::SplitLayout layout_of(const Checker& check, const SinkInputs& in) {

@@ -17,15 +17,16 @@ W, S0, S1, S2, S3 = Replicate(), Shard(0), Shard(1), Shard(2), Shard(3)
 
 
 class Maker:
-    """Makes DTensors on two mesh dimensions. The second is replicated unless it is given."""
+    """Makes DTensors on up to two mesh dimensions. The second is replicated by default."""
 
     def __init__(self, mesh):
         self.mesh = mesh
 
     def __call__(self, shape, first=W, second=W, dtype=torch.float32):
+        placed = [first, second][: self.mesh.ndim]
         if first.is_partial():
-            return DTensor.from_local(torch.ones(shape), self.mesh, [first, second])
-        return spread(torch.ones(shape, dtype=dtype), self.mesh, [first, second])
+            return DTensor.from_local(torch.ones(shape), self.mesh, placed)
+        return spread(torch.ones(shape, dtype=dtype), self.mesh, placed)
 
     def attention(self, **changed):
         arguments = {"q": self((2, 8, 2, 4), S1), "kv": self((2, 8, 4))}
@@ -122,15 +123,9 @@ CASES = {
     "indexer_loss: target must be Replicate() ... got Partial(max)": lambda make: make.loss(
         target=make((8, 3), Partial("max"))
     ),
-    "indexer_loss: k must be float32 [8, 4], got float32 [8, 5]": lambda make: make.loss(
-        k=make((8, 5))
-    ),
     "indexer_loss: reduction must be": lambda make: make.loss(reduction="max"),
     "dsa: sinks must be Shard(dim=0) ... got Replicate()": lambda make: make.dsa(sinks=make((2,))),
     "dsa: topk or indices must be given": lambda make: make.dsa(topk=None),
-    "sparse_attention: kv must be float32 [8, 4], got float32 [8, 5]": lambda make: make.dsa(
-        kv=make((8, 5))
-    ),
     "kda: dimension 2 of q and the 6 heads of g must both divide into 2 equal shards": (
         lambda make: make.kda(S2, heads=(3, 6))
     ),
@@ -202,6 +197,19 @@ def test_is_refused_in_silence(ranks, message):
     for error, silent in ranks.run(error_of, message, on=4):
         assert re.search(".*".join(map(re.escape, message.split(" ... "))), error), error
         assert silent
+
+
+def error_of_a_shape(group, name, argument):
+    make = Maker(mesh_of(group))
+    before = messages_sent(make.mesh)
+    with pytest.raises(ValueError, match=rf"{argument} must be float32 \[8, 4\], got .* \[8, 5\]"):
+        getattr(make, name)(**{argument: make((8, 5))})
+    return messages_sent(make.mesh) == before
+
+
+@pytest.mark.parametrize(("name", "argument"), [("loss", "k"), ("dsa", "kv")])
+def test_the_kernels_checks_come_before_any_message(ranks, name, argument):
+    assert ranks.run(error_of_a_shape, name, argument, on=2) == [True, True]
 
 
 def sends(group, name):

@@ -67,7 +67,7 @@ def teacher(inputs):
 
 def sparse_attention():
     arguments = attention() | window_and_sinks() | {"return_max": True}
-    return Case(tercet.sparse_attention, arguments, ("bth",) * 3, meshes=(*ALL, "tt", "-t"))
+    return Case(tercet.sparse_attention, arguments, ("bth",) * 3, meshes=(*ALL, "bb", "tt", "-t"))
 
 
 def packed_attention():
