@@ -60,15 +60,17 @@ def test_one_document_is_swept_before_its_state_arrives(ranks):
     first, middle, _, last = ranks.run(schedule, on=4)
     assert first == "kda 10, send 1, await send, receive 1, await receive, kda_backward 10"
     assert middle == (
-        "receive 0, kda 10, kda 10, await receive, send 2, await send, "
+        "receive 0, kda_response 10, await receive, send 2, await send, "
         "receive 2, await receive, send 0, kda_backward 10, await send"
     )
-    assert last == "receive 2, kda 10, kda 10, await receive, send 2, kda_backward 10, await send"
+    assert last == (
+        "receive 2, kda_response 10, await receive, send 2, kda_backward 10, await send"
+    )
 
 
 def test_other_documents_overlap_the_messages(ranks):
     assert ranks.run(schedule, offsets=[0, 11, 14, 17, 40], on=4)[1] == (
-        "receive 0, kda 3, send 2, kda 1, kda 1, kda 6, await receive, await send, "
+        "receive 0, kda 3, send 2, kda_response 1, kda 6, await receive, await send, "
         "receive 2, send 0, kda_backward 1, kda_backward 6, await receive, kda_backward 3, "
         "await send"
     )

@@ -6,8 +6,9 @@ without values, starting from the identity, and that run ends in the transition 
     out = out from zero + response @ S_in           S_out = S_out from zero + transition @ S_in
     dS_in = response.mT @ d_out + transition.mT @ dS_out
 
-So no sweep waits for a message in the forward pass, and none is run twice. One product corrects the
-output, another gives the backward pass its summary, and the ordinary backward pass does the rest.
+One call finds the output from zero and the response, without waiting for any message. One product
+corrects the output, another gives the backward pass its summary, and the ordinary backward pass
+does the rest.
 """
 
 from collections.abc import Sequence
@@ -71,19 +72,16 @@ class _Kernels:
 
     def forward(self, stretch: Stretch, out: Tensor, state: Tensor | None) -> _Response | None:
         """Writes the output and last state from zero. Returns the response if a state enters."""
-        inputs = self._inputs(stretch)
-        self._launch("kda", inputs, None, _rows(out, stretch), state)
+        inputs, results = self._inputs(stretch), (None, _rows(out, stretch), state)
         if stretch.before is None:
+            self._launch("kda", inputs, *results)
             return None
-        k, g = inputs[1], inputs[3]
+        g = inputs[3]
         batch, _, heads, width = g.shape
-        inputs[2] = k.new_zeros(width).expand(g.shape)
-        identity = torch.eye(width, dtype=torch.float32, device=self._device)
-        identity = identity.expand(batch, heads, width, width)
-        response = k.new_empty(g.shape)
-        matrix = None if stretch.after is None else identity.new_empty(identity.shape)
-        self._launch("kda", inputs, identity, response, matrix)
-        return _Response(response, matrix)
+        transition = None if state is None else state.new_empty((batch, heads, width, width))
+        response = _Response(out.new_empty(g.shape), transition)
+        self._launch("kda_response", inputs, *results, *response)
+        return response
 
     def backward(
         self,
