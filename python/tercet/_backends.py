@@ -80,7 +80,10 @@ def _warn_once(message: str) -> None:
 def launch(
     operator: str, backend: str | None, device: torch.device, *fields: Any, run: bool = True
 ) -> None:
-    """Checks, plans and runs a native operator; ``fields`` follow the order of its C++ struct."""
+    """Checks, plans and runs a native operator; ``fields`` follow the order of its C++ struct.
+
+    With ``run=False`` it stops after the plan.
+    """
     if backend not in _BACKENDS:
         raise ValueError(
             f"{operator}: backend must be None, 'sm90', 'cuda' or 'cpu', got {backend!r}"

@@ -96,10 +96,11 @@ def test_zigzag_would_finish_with_one_queue_on_each_rank(ranks, case):
 
 
 @pytest.mark.parametrize("name", ["all-gather", "grouped"])
-def test_executors_gather_once_in_each_pass(ranks, name):
+def test_executors_gather_after_the_forward_sweeps_and_before_the_backward(ranks, name):
     form_blocks(ranks)
     for events in ranks.run(schedule, name, offsets=[0, 10, 35], on=4):
-        assert events.split(", ").count("all_gather") == 2
+        steps = re.findall(r"(?:^|, )(kda_backward|kda|all_gather)", events)
+        assert re.fullmatch("(kda )+all_gather all_gather( kda_backward)+", " ".join(steps))
 
 
 def join(group, name, added, matrices):

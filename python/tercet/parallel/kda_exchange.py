@@ -79,30 +79,42 @@ class Relay:
 
 
 class ThroughBoundary:
-    """Leaves the messages of a contiguous shard to an executor."""
+    """Leaves the messages of a contiguous shard to an executor, whose call waits for all ranks.
+
+    The forward pass makes that call after its sweeps, none of which needs the result. The backward
+    pass makes it first, or other ranks would wait for work here that they do not need.
+    """
 
     def __init__(
         self, boundary: Boundary, _: Sequence[Stretch], like: Tensor, backward: bool
     ) -> None:
-        self._join = boundary.backward if backward else boundary.forward
-        self._like = like
+        self._boundary, self._like, self._backward = boundary, like, backward
+        self._arrived: Tensor | None = None
 
     def share(self, summaries: Mapping[Stretch, Summary]) -> None:
         like = self._like
-        (summary,) = summaries.values() or [Summary(like.new_zeros(like.shape), None)]
-        added, matrix = summary
+        (self._summary,) = summaries.values() or [Summary(like.new_zeros(like.shape), None)]
+        if self._backward:
+            self._joined()
+
+    def arrived(self, stretch: Stretch) -> Tensor:
+        return self._joined()
+
+    def close(self) -> None:
+        self._joined()
+
+    def _joined(self) -> Tensor:
+        if self._arrived is not None:
+            return self._arrived
+        like, (added, matrix) = self._like, self._summary
         if matrix is None:
             matrix = like.new_zeros((*like.shape[:3], like.shape[2]))
-        self._arrived = state = self._join(added, matrix)
+        join = self._boundary.backward if self._backward else self._boundary.forward
+        self._arrived = state = join(added, matrix)
         kind = (state.dtype, state.shape, state.device) if isinstance(state, Tensor) else state
         if kind != (torch.float32, like.shape, like.device):
             raise ValueError(
                 f"kda: a boundary must return torch.float32 {list(like.shape)} on {like.device}, "
                 f"got {kind}"
             )
-
-    def arrived(self, stretch: Stretch) -> Tensor:
-        return self._arrived
-
-    def close(self) -> None:
-        """The executor has waited for its own messages."""
+        return state
