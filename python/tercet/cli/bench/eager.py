@@ -50,8 +50,10 @@ def dense_attention(problem: AttentionProblem, *, fused: bool) -> Call:
     heads, rows = problem.q.shape[2], kv.shape[1]
 
     def attend(q: Tensor, indices: Tensor) -> Tensor:
-        bias = q.new_full((*indices.shape[:2], rows + 1), -torch.inf)
-        bias = bias.scatter_(-1, indices.long() + 1, 0)[..., 1:]
+        # Not a slice of a wider tensor: cuDNN's attention faults on a misaligned mask.
+        bias = q.new_full((*indices.shape[:2], rows), -torch.inf)
+        slots = q.new_zeros(indices.shape).masked_fill_(indices < 0, -torch.inf)
+        bias.scatter_reduce_(-1, indices.clamp(min=0).long(), slots, "amax")
         if fused:
             k = kv[:, None].expand(-1, heads, -1, -1)
             out = functional.scaled_dot_product_attention(q.transpose(1, 2), k, k, bias[:, None])

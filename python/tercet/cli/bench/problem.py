@@ -76,7 +76,7 @@ class Problem(ABC):
         upstream, expected = self._expected_gradients
         upstream = upstream.to(out.dtype)
         d_out = torch.zeros_like(out).index_copy_(self.sample_dim, self.sample, upstream)
-        gradients = torch.autograd.grad(out, self.leaves, d_out, retain_graph=True)
+        gradients = torch.autograd.grad(out, self.leaves, d_out)
         checks = {}
         for (name, truth), gradient in zip(expected.items(), gradients, strict=True):
             actual = self._sampled(gradient) if name in self.per_query else gradient
