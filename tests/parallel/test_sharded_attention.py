@@ -35,6 +35,7 @@ class Case:
     rope: bool = False
     rows: int = 1
     keys: str | None = "picked"  # or "all"
+    keep_residual: bool | None = None
 
     def inputs(self, backend):
         """Narrow and fp32 on a CPU. Padding holds NaN."""
@@ -74,7 +75,9 @@ CASES = {
     "v4-window-over-three-ranks": Case(45, (0, 2, 41), window=32, keys=None),
     "short-documents": Case(20, (0, 3, 13, 20), ratio=4, window=4),
     "ranks-of-padding": Case(40, (0, 9), window=4),
-    "ranks-without-tokens": Case(3, window=2),
+    # One head of one query is judged alone here. With so few keys that needs the output's residual,
+    # on one rank too.
+    "ranks-without-tokens": Case(3, window=2, keep_residual=True),
 }
 
 
@@ -123,7 +126,9 @@ def check_shard(group, layout, case, backend_name, expected):
         window = case.window and Window(window_kv, case.window, window_rope)
         operator = parallel.dsa if case.keys == "picked" else parallel.sparse_attention
         spread = {"sequence": sequence, "ratio": case.ratio, "window": window}
-        return operator(**arguments, **spread, backend=backend_name)
+        return operator(
+            **arguments, **spread, keep_residual=case.keep_residual, backend=backend_name
+        )
 
     inputs = shard(case.inputs(backend))
     actual, expected = train(case, call, inputs), shard(expected)

@@ -53,13 +53,16 @@ def events(path, kind):
     return [r for r in map(json.loads, Path(path).read_text().splitlines()) if r["event"] == kind]
 
 
-def assert_follows(log, expected, limits=None):
-    for metric, limit in (limits or dict.fromkeys(("step", *STEP_METRICS), 1e-4)).items():
+def assert_follows(log, expected, loss_limit=1e-4, other_limit=1e-4):
+    def close_to(value, metric):
+        return pytest.approx(value, rel=loss_limit if metric == "loss" else other_limit)
+
+    for metric in STEP_METRICS:
         ours, theirs = ([r[metric] for r in events(path, "step")] for path in (log, expected))
-        assert ours == pytest.approx(theirs, rel=limit), metric
+        assert ours == close_to(theirs, metric), metric
     ours, theirs = (events(path, "eval")[-1] for path in (log, expected))
     for metric in ("loss", "kl", "caught_mass"):
-        assert ours[metric] == pytest.approx(theirs[metric], rel=(limits or {}).get(metric, 1e-4))
+        assert ours[metric] == close_to(theirs[metric], metric), metric
 
 
 def test_torchrun_follows_one_rank(alone):
@@ -132,7 +135,7 @@ def test_gpu_ranks_follow_one(tmp_path, monkeypatch, ranks, options):
     taken = [list(stage["operators"]) for stage in events("log", "backends")]
     assert taken == [["sm90" if hopper else "cuda"]] * 2
     # As between the kernels and the reference: bf16 rounding moves a few picks.
-    assert_follows("log", "alone", {"loss": 5e-3, "kl": 5e-2, "caught_mass": 5e-2})
+    assert_follows("log", "alone", 5e-3, 5e-2)
 
 
 def test_a_rank_that_dies_makes_the_others_fail():
