@@ -1,21 +1,30 @@
 """What the operators' front ends share: registration, and tensors as the C++ API takes them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
+
+from tercet.ops._shortcut import Function, plainness, with_shortcut
 
 _LIBRARY = torch.library.Library("tercet", "DEF")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ALIGNMENT_BYTES = 16
 
+# By the op's name: its kernel, and the kernel with its gradient, which plain calls take directly.
+_kernels: dict[str, Function] = {}
+_direct: dict[str, Function] = {}
+
 
 def register(
     name: str, schema: str | None = None, *, fake: Callable[..., Any]
 ) -> Callable[[_Function], _Function]:
-    """Replaces a function by ``torch.ops.tercet.<name>``; annotations give the default schema."""
+    """Registers the kernel of ``torch.ops.tercet.<name>``; annotations give the default schema.
+
+    The function is replaced by one that calls the op.
+    """
 
     def decorate(kernel: _Function) -> _Function:
         signature = schema or torch.library.infer_schema(kernel, mutates_args=())
@@ -23,8 +32,9 @@ def register(
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, kernel, key)
         torch.library.register_fake(f"tercet::{name}", fake, lib=_LIBRARY)
-        op: _Function = getattr(torch.ops.tercet, name).default
-        return op
+        op = getattr(torch.ops.tercet, name).default
+        _kernels[name], _direct[name] = kernel, op
+        return cast(_Function, with_shortcut(op, lambda *args: _direct[name](*args)))
 
     return decorate
 
@@ -38,10 +48,19 @@ def register_gradient(
     takes more host time than the rest of a call.
     """
     op = getattr(torch.ops.tercet, name).default
+    is_plain = plainness(op)
+    dispatched = _with_gradient(name, op, gradient, save)
+    direct = _direct[name] = _with_gradient(name, _kernels[name], gradient, save)
+    # Compiled graphs call the op itself, and so save only the second crossing.
+    _LIBRARY.impl(name, lambda *args: (direct if is_plain(args) else dispatched)(*args), "Autograd")
 
+
+def _with_gradient(
+    name: str, function: Function, gradient: Function | None, save: Function | None
+) -> Function:
     def compute(*args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return function(*args)
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)
@@ -56,7 +75,7 @@ def register_gradient(
     if gradient:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
         node: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
-    _LIBRARY.impl(name, record if gradient else compute, "Autograd")
+    return record if gradient else compute
 
 
 def register_last_derivative(operator: str) -> None:
@@ -93,7 +112,9 @@ def aligned(tensor: Tensor | None) -> Tensor | None:
 
 def empty_like(tensor: Tensor | None, absent: Tensor) -> Tensor:
     """A contiguous buffer for a gradient. Ops cannot return None, so an absent one is empty."""
-    return absent.new_empty(0) if tensor is None else tensor.new_empty(tensor.shape)
+    if tensor is None:
+        return absent.new_empty(0)
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def check_tensor(operator: str, name: str, value: object, ranks: tuple[int, ...] = ()) -> None:

@@ -36,7 +36,7 @@ def post_fields(
 
 
 def _allocate(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+    return empty_like(x, absent=x)
 
 
 @register("mhc_post", fake=_allocate)

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
 from tercet.ops._common import empty_like, register, register_gradient, register_last_derivative
+from tercet.ops._shortcut import with_shortcut
 from tercet.ops.mhc_post_op import dense, post_fields, post_flops, token_rows
 
 
@@ -61,18 +62,16 @@ def _allocate(*args: Any) -> tuple[Tensor, ...]:
     x, head, traced = args[0], args[_HEAD], args[-2]
     *tokens, n, width = x.shape
     steps = 2 * max(args[_ITERATIONS], 0)
-    floats = (
-        (0,) if head else (*tokens, n),
-        (0,) if head else (*tokens, n, n),
-        (*tokens, n),
-        (*tokens, n if head else n * (n + 2)),
-        (*tokens, 1),
-        (x.shape[:-1].numel() * (n + steps * (n + 1)) if traced else 0,),
-    )
+    floats = x.new_empty(*tokens, n, dtype=torch.float32)  # h_pre, and the others' model
     return (
-        x.new_empty((0,) if args[_H_OUT] is None else x.shape),
-        x.new_empty((*tokens, width)),
-        *(x.new_empty(shape, dtype=torch.float32) for shape in floats),
+        empty_like(None if args[_H_OUT] is None else x, absent=x),
+        x.new_empty(*tokens, width),
+        empty_like(None if head else floats, absent=floats),
+        floats.new_empty(0) if head else floats.new_empty(*tokens, n, n),
+        floats,
+        floats.new_empty(*tokens, n if head else n * (n + 2)),
+        floats.new_empty(*tokens, 1),
+        floats.new_empty(floats.numel() * (n + steps * (n + 1)) if traced else 0),
     )
 
 
@@ -161,13 +160,14 @@ _COMPOSITES.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _COMPOSITES.impl("mhc_pre_through", _HandThrough.apply, "CompositeImplicitAutograd")
+_through = with_shortcut(torch.ops.tercet.mhc_pre_through.default, _HandThrough.apply)
 
 
 def handing_through(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Like :func:`forward` without a previous branch, but with x for its streams."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x, *forward(x, *args)[1:]
-    results: tuple[Tensor, ...] = torch.ops.tercet.mhc_pre_through.default(x, *args)
+    results: tuple[Tensor, ...] = _through(x, *args)
     return results
 
 
