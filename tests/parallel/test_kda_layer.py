@@ -66,8 +66,9 @@ def test_shards_equal_the_whole(ranks, case, backend_name, device):
 
 
 def test_bf16_is_as_accurate_as_on_one_rank(ranks, backend):
+    """``a_log`` has one number for each head, so comparing two errors of it takes many heads."""
     torch.manual_seed(0)
-    layer = KimiDeltaAttention(DIM, 4, backend=backend.name, dtype=torch.bfloat16)
+    layer = KimiDeltaAttention(DIM, 16, backend=backend.name, dtype=torch.bfloat16)
     x, offsets = torch.randn(200, DIM).bfloat16(), [0, 70, 200]
     torch.manual_seed(1)
     actual, expected = sharded_and_expected(
