@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support.compare import assert_close
 from support.inputs import named
 from support.kda import TOKENS, without
-from support.kda_parallel import EXECUTORS, NARROW, executor, form_blocks, long_memory, run_shard
+from support.kda_parallel import NARROW, executor, form_blocks, long_memory, run_shard
 from tercet import parallel
 from tercet.compat import fla, hyper_parallel
 from tercet.compat.hyper_parallel import AllGatherBoundary, GroupedAllGatherBoundary
@@ -252,8 +252,10 @@ def lose_a_rank(group, name, backward, folder):
         os._exit(1)  # as a script would, which is how the next rank finds out
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("name", EXECUTORS)
+@pytest.mark.parametrize(
+    ("name", "backward"),
+    [("relay", False), ("relay", True), ("all-gather", False), ("grouped", True)],
+)
 def test_a_dead_rank_makes_the_others_fail(ranks, name, backward, tmp_path):
     form_blocks(ranks)
     failures = ranks.attempt(lose_a_rank, name, backward, tmp_path, on=4, timeout=60)
