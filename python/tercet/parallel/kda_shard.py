@@ -169,7 +169,8 @@ class _Shard(torch.autograd.Function):
 
 
 def _rows(x: Tensor, stretch: Stretch) -> Tensor:
-    return x.narrow(1, stretch.start, stretch.stop - stretch.start)
+    length = stretch.stop - stretch.start
+    return x if length == x.shape[1] else x.narrow(1, stretch.start, length)
 
 
 def _add_response(out: Tensor, response: Tensor, state: Tensor) -> None:
