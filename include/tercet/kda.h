@@ -48,6 +48,12 @@ struct Kda {
   // and the final state transition S.
   TensorView response;    // as q, [T, HV, K]
   TensorView transition;  // fp32 [N, HV, K, K]; only with response
+
+  // Optional output, not with response: what KdaBackward would otherwise compute again. It is 1-D
+  // in the type of v and starts on 16 bytes. If v takes n bytes, it takes 3 n + min(n, 32 MiB).
+  // Only sm90 fills or reads it, so a GPU call of that backend's types and widths may not avoid
+  // sm90, through Options or through rows that do not start on 16 bytes.
+  TensorView saved;
 };
 
 // Needs nothing from the forward pass, and always repeats bit for bit.
@@ -60,6 +66,9 @@ struct KdaBackward {
   // Outputs, each present exactly when its input is, and of the same shape and type.
   TensorView d_q, d_k, d_v, d_g, d_beta, d_a_log, d_dt_bias;
   TensorView d_initial_state;  // optional output, with or without initial_state
+
+  // Optional, only read: from a Kda with the same inputs and initial state on the same device.
+  TensorView saved;
 };
 
 // Each document as a map of its state:

@@ -25,14 +25,19 @@ KdaInputs inputs(Reader& in) {
 
 }  // namespace
 
-TERCET_OPERATOR(kda, Kda{inputs(in), in.tensor(), in.tensor(), in.tensor()})
+TERCET_OPERATOR(kda, Kda{.inputs = inputs(in),
+                         .initial_state = in.tensor(),
+                         .out = in.tensor(),
+                         .final_state = in.tensor(),
+                         .saved = in.optional_tensor()})
 
 TERCET_OPERATOR(kda_response,
                 Kda{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor()})
 
-TERCET_OPERATOR(kda_backward, KdaBackward{inputs(in), in.tensor(), in.tensor(), in.tensor(),
-                                          in.tensor(), in.tensor(), in.tensor(), in.tensor(),
-                                          in.tensor(), in.tensor(), in.tensor(), in.tensor()})
+TERCET_OPERATOR(kda_backward,
+                KdaBackward{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                            in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                            in.tensor(), in.tensor(), in.optional_tensor()})
 
 TERCET_OPERATOR(kda_summary,
                 KdaSummary{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor()})

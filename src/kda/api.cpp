@@ -120,6 +120,16 @@ States optional_states(const Checker& check, const Inputs& p, const char* name,
   return view.present() ? check_states(check, p, name, view, p.value_width, use) : States{};
 }
 
+std::byte* optional_saved(const Checker& check, const Inputs& p, const TensorView& view) {
+  if (!view.present()) return nullptr;
+  check.tensor("saved", view, p.dtype, {saved_bytes(p) / size_bytes(p.dtype)});
+  if (view.shape[0] == 0) return nullptr;
+  if (!Rows{view.data}.aligned(p.dtype)) {
+    check.fail("saved", "start on 16 bytes", "a misaligned pointer");
+  }
+  return static_cast<std::byte*>(view.data);
+}
+
 // `operands` are in the type of q, and `d_gate` in the type of g.
 std::string sm90_obstacle(const Inputs& p, std::initializer_list<Rows> operands,
                           const Rows& d_gate = {}) {
@@ -134,6 +144,21 @@ std::string sm90_obstacle(const Inputs& p, std::initializer_list<Rows> operands,
   return obstacle;
 }
 
+// A backward pass on sm90 trusts `saved`, so nothing that could differ between the two passes may
+// keep the forward pass from filling it.
+void check_fills_saved(const Checker& check, Inputs p, const std::string& obstacle) {
+  p.g = {};
+  const bool could_be_read =
+      check.device().kind == Device::Kind::kCuda && sm90_obstacle(p, {}).empty();
+  if (!could_be_read) return;
+  if (check.options().backend == Backend::kCuda) {
+    check.fail("backend", "be sm90 or automatic with saved", "cuda");
+  }
+  if (!obstacle.empty()) {
+    check.fail("q, k, v, g and out", "have rows that start on 16 bytes with saved", "others");
+  }
+}
+
 Call prepare(const Kda& op, const Options& options) {
   Checker check("kda", op.inputs.q, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -145,10 +170,16 @@ Call prepare(const Kda& op, const Options& options) {
   }
   p.transition =
       optional_states(check, without_values(p), "transition", op.transition, Use::kWritten);
+  if (op.saved.present() && op.response.present()) {
+    check.fail("saved", "be absent with response", "a tensor");
+  }
+  p.saved = optional_saved(check, p, op.saved);
+  const std::string obstacle = sm90_obstacle(p, {p.q, p.k, p.v, p.out, p.response});
+  if (p.saved) check_fills_saved(check, p, obstacle);
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},
-          sm90_obstacle(p, {p.q, p.k, p.v, p.out, p.response})};
+          obstacle};
 }
 
 Call prepare(const KdaBackward& op, const Options& options) {
@@ -167,6 +198,7 @@ Call prepare(const KdaBackward& op, const Options& options) {
     p.d_dt_bias = check_parameter(check, "d_dt_bias", op.d_dt_bias, int64_t{p.heads} * p.key_width);
   }
   p.d_initial = optional_states(check, p, "d_initial_state", op.d_initial_state, Use::kWritten);
+  p.saved = optional_saved(check, p, op.saved);
   return {std::move(check),
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},

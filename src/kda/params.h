@@ -63,9 +63,12 @@ struct ForwardParams : Inputs {
   // Optional: the output and the final state without values, from the identity.
   Rows response;
   States transition;  // only with a response
+
+  // Optional, never with a response: saved_bytes() on 16 bytes, which only sm90 fills and lays out.
+  std::byte* saved = nullptr;
 };
 
-// The backward pass rebuilds the states, so it needs nothing that the forward pass made.
+// Without `saved`, the backward pass rebuilds the states and needs nothing from the forward pass.
 struct BackwardParams : Inputs {
   States initial;  // optional
   Rows d_out;
@@ -75,6 +78,8 @@ struct BackwardParams : Inputs {
   float* d_a_log;    // null where a_log is
   float* d_dt_bias;  // likewise
   States d_initial;  // optional
+
+  std::byte* saved = nullptr;  // optional, as the forward pass left it; never written
 };
 
 // Each document as a map of the state: S_out = M S_in + S_ext, dS_in = M^T dS_out + G_ext. Each

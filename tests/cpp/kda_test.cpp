@@ -37,6 +37,36 @@ TEST_F(TwoTokens, Response) {
   EXPECT_THROW(plan(Kda{.inputs = inputs, .out = out.view, .transition = transition.view}), Error);
 }
 
+// v has two elements, so `saved` has eight. The CPU neither fills nor reads it.
+TEST_F(TwoTokens, Saved) {
+  const Floats out({2, 1, 1}), response({2, 1, 2}), saved({8}), longer({9});
+  const Floats dq({2, 1, 2}), dk({2, 1, 2}), dv({2, 1, 1}), dg({2, 1, 2}), d_beta({2, 1});
+  Kda forward{.inputs = inputs, .out = out.view, .saved = saved.view};
+  KdaBackward backward{.inputs = inputs,
+                       .d_out = d_out.view,
+                       .d_q = dq.view,
+                       .d_k = dk.view,
+                       .d_v = dv.view,
+                       .d_g = dg.view,
+                       .d_beta = d_beta.view,
+                       .saved = saved.view};
+  run_on_host(forward);
+  run_on_host(backward);
+  expect_near(out, {2, 6});
+  expect_near(dv, {0.2, 2});
+
+  TensorView misaligned = saved.view;
+  misaligned.data = static_cast<float*>(longer.view.data) + 1;
+  for (const TensorView& bad : {longer.view, misaligned}) {
+    forward.saved = backward.saved = bad;
+    EXPECT_THROW(plan(forward), Error);
+    EXPECT_THROW(plan(backward), Error);
+  }
+  forward.saved = saved.view;
+  forward.response = response.view;
+  EXPECT_THROW(plan(forward), Error);
+}
+
 // The second query meets its key with weight 2, which leaves (0.8, -0.6) for the decayed state.
 TEST_F(TwoTokens, Backward) {
   const Floats dq({2, 1, 2}), dk({2, 1, 2}), dv({2, 1, 1}), dg({2, 1, 2}), d_beta({2, 1});
