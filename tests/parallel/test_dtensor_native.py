@@ -215,7 +215,7 @@ def kda():
 
 
 def packed_kda():
-    arguments = kda_inputs("t", T, key_heads=1) | {"offsets": OFFSETS}
+    arguments = kda_inputs("t", T, key_heads=1) | {"offsets": OFFSETS, "recompute": False}
     return Case(tercet.kda, arguments, ("th", None), meshes=PACKED)
 
 

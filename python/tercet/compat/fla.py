@@ -130,7 +130,8 @@ def chunk_kda(
     Args:
         use_gate_in_kernel: Activates ``g`` with the keywords ``A_log`` and ``dt_bias``. The gate is
             bounded if ``lower_bound`` is given, and softplus otherwise.
-        safe_gate, disable_recompute: These do not change the result.
+        safe_gate: Does not change the result.
+        disable_recompute: Passes ``recompute=False``. It has no effect with ``cp_context``.
         return_intermediate_states: In inference mode, also returns the state that enters each chunk
             of ``chunk_size`` tokens (a keyword: 32 or 64), as ``[B, chunks, HV, K, V]`` in the type
             of ``k``. This reads ``cu_seqlens`` on the host, unless ``cu_seqlens_cpu`` is given.
@@ -170,7 +171,7 @@ def chunk_kda(
 
     state = _oriented(initial_state, state_v_first)
     out, final_state = kda(
-        **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state
+        **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state, recompute=not disable_recompute
     )
     results = out.to(q.dtype), _oriented(final_state, state_v_first)
     if not return_intermediate_states:

@@ -57,6 +57,7 @@ class KimiDeltaAttention(Layer):
             ``"softplus"``.
         gate_rank: The width between the two projections of each gate, by default ``value_dim``.
         conv_width, conv_bias: The tokens that a convolution reads, and whether it adds a bias.
+        recompute: As for :func:`tercet.kda`. A sharded sequence always recomputes.
         backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``, or ``"reference"`` for plain PyTorch.
         dtype: Of the parameters, except that ``a_log`` and ``dt_bias`` are at least fp32.
     """
@@ -76,6 +77,7 @@ class KimiDeltaAttention(Layer):
         conv_width: int = 4,
         conv_bias: bool = False,
         norm_eps: float = 1e-5,
+        recompute: bool = True,
         backend: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -100,6 +102,7 @@ class KimiDeltaAttention(Layer):
         self.dim, self.num_heads, self.head_dim = dim, num_heads, head_dim
         self.value_heads, self.value_dim, self.norm_eps = value_heads, value_dim, norm_eps
         self.gate, self.lower_bound, self.beta_limit = gate, lower_bound, beta_limit
+        self.recompute = recompute
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         keys, values = num_heads * head_dim, value_heads * value_dim
@@ -169,7 +172,10 @@ class KimiDeltaAttention(Layer):
         state = None if cache is None else self._checked(cache).state
         documents = {"offsets": offsets, "output_final_state": output_cache}
         inputs, latest = self._project(x, cache, **documents)
-        out, state = self._call(kda, *inputs, initial_state=state, **documents, **self._options())
+        options = self._options()
+        if self.backend != "reference":
+            options["recompute"] = self.recompute
+        out, state = self._call(kda, *inputs, initial_state=state, **documents, **options)
         return KdaOutput(self._gated(x, out), KdaCache(*latest, state) if output_cache else None)
 
     def step(self, x: Tensor, cache: KdaCache) -> tuple[Tensor, KdaCache]:

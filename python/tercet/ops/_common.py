@@ -87,6 +87,11 @@ def register_last_derivative(operator: str) -> None:
     register_gradient(f"{operator}_backward", refuse)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd records a call on these tensors."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def unit_stride(tensor: Tensor | None) -> Tensor | None:
     """The tensor, copied if its last dimension is strided."""
     if tensor is None or tensor.dim() == 0 or tensor.stride(-1) == 1:

@@ -13,6 +13,7 @@ from tercet.ops._common import (
     check_optional,
     check_tensor,
     empty_like,
+    needs_gradient,
     register,
     register_gradient,
     register_last_derivative,
@@ -51,6 +52,7 @@ def kda(
     a_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     beta_limit: float | None = None,
+    recompute: bool = True,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Runs the gated delta rule. Each document and value head has an fp32 state ``S`` ``[K, V]``::
@@ -79,6 +81,8 @@ def kda(
         a_log, dt_bias: ``[HV]`` and ``[HV * K]``, zero by default. They need a ``gate``.
         beta_limit: If given, the strength is ``beta_limit * sigmoid(beta)``. Models use 1, or 2 to
             allow negative eigenvalues.
+        recompute: Whether autograd saves only the inputs. If false, ``sm90`` also keeps three to
+            four times the size of ``v``, and its backward pass does less. Other backends ignore it.
         backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``.
 
     Returns:
@@ -90,29 +94,51 @@ def kda(
     activations = normalize, gate, lower_bound, a_log, dt_bias, beta_limit
     inputs = op_inputs("kda", (q, k, v, g, beta), offsets, scale, *activations)
     initial_state = None if initial_state is None else widened(initial_state)
-    out, final_state = _forward(*inputs, initial_state, output_final_state, backend)
+    save = not recompute and needs_gradient(*inputs[:NUM_TENSORS], initial_state)
+    out, final_state, _ = _forward(*inputs, initial_state, output_final_state, save, backend)
     return out, final_state if output_final_state else None
 
 
 _DIFFERENTIABLE = (*range(NUM_TENSORS - 1), NUM_FIELDS)  # all tensors but the offsets
+_SM90_WIDTH = 128
+_MAX_EXTRA_SAVED = 2**24  # 32 MiB of 16-bit elements
 
 
-def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
-    v, output_final_state = args[2], args[-2]
-    return v.new_empty(v.shape), new_states(args, v if output_final_state else None)
+def _takes_sm90(k: Tensor, v: Tensor, backend: str | None) -> bool:
+    if v.element_size() != 2 or k.shape[-1] != _SM90_WIDTH or v.shape[-1] != _SM90_WIDTH:
+        return False
+    if backend is None and v.is_cuda and torch.cuda.is_available():
+        return torch.cuda.get_device_capability(v.device) == (9, 0)
+    return backend == "sm90"
+
+
+def _allocate(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The last is ``Kda::saved``, as integers so that nothing in PyTorch casts or rounds it."""
+    k, v = args[1:3]
+    output_final_state, save, backend = args[-3:]
+    size = 0
+    if save and _takes_sm90(k, v, backend):
+        size = 3 * v.numel() + torch.sym_min(v.numel(), _MAX_EXTRA_SAVED)
+    final_state = new_states(args, v if output_final_state else None)
+    return v.new_empty(v.shape), final_state, v.new_empty(size, dtype=torch.int16)
+
+
+def _saved_field(saved: Tensor | None, v: Tensor) -> Tensor | None:
+    return None if saved is None or saved.numel() == 0 else saved.view(v.dtype)
 
 
 @register(
     "kda",
-    f"({SCHEMA}, Tensor? initial_state, bool output_final_state, str? backend) -> (Tensor, Tensor)",
+    f"({SCHEMA}, Tensor? initial_state, bool output_final_state, bool save, str? backend)"
+    " -> (Tensor, Tensor, Tensor)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    initial_state, output_final_state, backend = args[NUM_FIELDS:]
-    out, final_state = _allocate(*args)
-    outputs = out, final_state if output_final_state else None
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    initial_state, output_final_state, _, backend = args[NUM_FIELDS:]
+    out, final_state, saved = _allocate(*args)
+    outputs = out, final_state if output_final_state else None, _saved_field(saved, out)
     launch("kda", backend, out.device, *fields(args), initial_state, *outputs)
-    return out, final_state
+    return out, final_state, saved
 
 
 def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
@@ -121,37 +147,38 @@ def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
 
 @register(
     "kda_backward",
-    f"({SCHEMA}, Tensor? initial_state, Tensor d_out, Tensor? d_final_state, str? backend)"
-    f" -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    f"({SCHEMA}, Tensor? initial_state, Tensor d_out, Tensor? d_final_state, Tensor? saved,"
+    f" str? backend) -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
     fake=_allocate_gradients,
 )
 def _backward(*args: Any) -> tuple[Tensor, ...]:
-    initial_state, d_out, d_final_state, backend = args[NUM_FIELDS:]
+    initial_state, d_out, d_final_state, saved, backend = args[NUM_FIELDS:]
     gradients = _allocate_gradients(*args)
     given = *fields(args), initial_state, aligned(d_out), d_final_state
     outputs = [
         None if args[i] is None else d for i, d in zip(_DIFFERENTIABLE, gradients, strict=True)
     ]
-    launch("kda_backward", backend, d_out.device, *given, *outputs)
+    launch("kda_backward", backend, d_out.device, *given, *outputs, _saved_field(saved, args[2]))
     return gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    initial_state, ctx.output_final_state, ctx.backend = inputs[NUM_FIELDS:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    initial_state, ctx.output_final_state, save, ctx.backend = inputs[NUM_FIELDS:]
     ctx.settings = inputs[NUM_TENSORS:NUM_FIELDS]
-    ctx.save_for_backward(*inputs[:NUM_TENSORS], initial_state)
+    ctx.save_for_backward(*inputs[:NUM_TENSORS], initial_state, output[2] if save else None)
     if not ctx.output_final_state:
         ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _gradient(ctx: Any, d_out: Tensor | None, d_final: Tensor | None) -> tuple[Tensor | None, ...]:
-    *tensors, initial_state = ctx.saved_tensors
+def _gradient(ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *tensors, initial_state, saved = ctx.saved_tensors
     inputs = *tensors, *ctx.settings, initial_state
     if d_out is None:
         d_out = torch.zeros_like(inputs[2])
-    gradients = _backward(*inputs, d_out, d_final if ctx.output_final_state else None, ctx.backend)
-    results: list[Tensor | None] = [None] * (NUM_FIELDS + 3)
+    d_final = d_final if ctx.output_final_state else None
+    gradients = _backward(*inputs, d_out, d_final, saved, ctx.backend)
+    results: list[Tensor | None] = [None] * (NUM_FIELDS + 4)
     for i, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
         if inputs[i] is not None:
             results[i] = gradient

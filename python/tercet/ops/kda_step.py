@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
-from tercet.ops._common import check_tensor, register, register_gradient
+from tercet.ops._common import check_tensor, needs_gradient, register, register_gradient
 from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import (
     NUM_FIELDS,
@@ -60,15 +60,14 @@ def kda_step(
         raise ValueError(f"kda_step: q must be [N, H, K], got {list(q.shape)}")
     activations = normalize, gate, lower_bound, a_log, dt_bias, beta_limit
     inputs = op_inputs("kda_step", (q, k, v, g, beta), None, scale, *activations)
-    tensors = *inputs[:NUM_TENSORS], state
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+    if not needs_gradient(*inputs[:NUM_TENSORS], state):
         if inplace:
             return _step_inplace(*inputs, state, backend), state
         return _step(*inputs, state, backend)
     if inplace:
         raise ValueError("kda_step: inplace must come with no_grad, got inputs that need gradients")
     rows = [tensor[:, None] for tensor in inputs[:5]]
-    out, state = torch.ops.tercet.kda(*rows, *inputs[5:], state, True, backend)
+    out, state, _ = torch.ops.tercet.kda(*rows, *inputs[5:], state, True, False, backend)
     return out[:, 0], state
 
 

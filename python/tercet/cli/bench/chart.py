@@ -18,6 +18,7 @@ _COLOURS = {
     "FlashKDA": "#d9822b",
     "DeepGEMM": "#d9822b",
     "DeepGEMM's scores": "#edc39a",
+    "FLA saving": "#b5b5b5",
     "TileLang": "#8e6bb8",
     "TileKernels": "#8e6bb8",
     "torch.compile": "#b5b5b5",

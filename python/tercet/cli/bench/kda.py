@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from tercet.reference.kda_chunked import chunked_kda
 
 GROUPS = {
     "kda": "Kimi Delta Attention: forward, and forward with backward",
+    "saving": "Kimi Delta Attention with recompute=False, forward with backward",
     "variant": "Kimi Delta Attention with the softplus gate, packed documents, or one token",
 }
 
@@ -47,6 +49,9 @@ def cases() -> Iterator[Case]:
     }
     gates = {f"h32-{gate}": Kda(1, 8192, 32, gate=gate) for gate in ("slow", "fast", "mixed")}
     yield from _beside_peers("kda", models | gates)
+    for name, shape in models.items():
+        beside = by.TERCET, FLA, FLA_SAVING, CUDNN_TRAINING
+        yield Case(f"saving-{name}", replace(shape, recompute=False), "both", beside)
     variants = {
         "softplus": Kda(1, 8192, 32, gate="softplus"),
         "packed": Kda(1, 8192, 32, documents=12),

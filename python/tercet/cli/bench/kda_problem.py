@@ -41,13 +41,13 @@ class Kda:
     width: int = 128
     gate: str = "random"
     documents: int | None = None  # of random lengths, packed into one row
+    recompute: bool = True
 
     def __str__(self) -> str:
         packed = f" in {self.documents} documents" if self.documents else ""
         gate = "softplus gate" if self.gate == "softplus" else f"bounded gate, {self.gate} decay"
-        return (
-            f"{self.batch}x{self.tokens} tokens{packed}, {self.heads} heads of {self.width}, {gate}"
-        )
+        sizes = f"{self.batch}x{self.tokens} tokens{packed}, {self.heads} heads of {self.width}"
+        return f"{sizes}, {gate}" + ("" if self.recompute else ", no recomputation")
 
     def build(self, device: torch.device) -> "KdaProblem":
         return KdaProblem(self, device)
@@ -92,7 +92,7 @@ class KdaProblem(Problem):
             self.arguments["offsets"] = torch.tensor(offsets, dtype=torch.int32, device=device)
 
     def run(self, backend: str | None) -> Tensor:
-        return tercet.kda(**self.arguments, backend=backend)[0]
+        return tercet.kda(**self.arguments, recompute=self.shape.recompute, backend=backend)[0]
 
     def reference(self, inputs: dict[str, Tensor]) -> Tensor:
         a_log, dt_bias = inputs["a_log"], inputs["dt_bias"].view(self.shape.heads, -1)

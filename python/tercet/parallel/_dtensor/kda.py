@@ -21,7 +21,12 @@ _GATE = {"a_log": "h", "dt_bias": "H"}
 def kda(call: Call) -> Any:
     states = _documents(call, "g", 4) + "h"
     shards = Shards(call, _TOKENS | _GATE | {"initial_state": states})
-    return _scan(shards, "g", states, parallel.kda)
+    return _scan(shards, "g", states, _kda_across_ranks)
+
+
+def _kda_across_ranks(*, recompute: bool, **arguments: Any) -> Tensor:
+    """Sharded sequences always recompute."""
+    return parallel.kda(**arguments)
 
 
 @rule

@@ -112,9 +112,7 @@ def _cudnn_training(problem: KdaProblem) -> Callable[[], Tensor]:
 
 
 FLA = Contender("FLA", _fla, rounds=True)
-FLA_SAVING = Contender(
-    "FLA", functools.partial(_fla, disable_recompute=True), "no recomputation", rounds=True
-)
+FLA_SAVING = Contender("FLA saving", functools.partial(_fla, disable_recompute=True), rounds=True)
 FLASH_KDA = Contender("FlashKDA", _flash_kda, rounds=True)
 CUDNN_FORWARD = Contender("cuDNN", _cudnn_forward, rounds=True)
 CUDNN_TRAINING = Contender("cuDNN", _cudnn_training, rounds=True)

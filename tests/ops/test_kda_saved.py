@@ -1,0 +1,178 @@
+"""KDA with ``recompute=False``, where the forward pass keeps a buffer for the backward pass."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import tercet
+from support.checks import leaves_of
+from support.compare import assert_identical
+from support.inputs import is_float, named
+from support.kda import assert_kda_accurate, expected_kda, kda_inputs, run_kda, without
+from tercet._backends import launch
+from tercet.compat import fla
+from tercet.nn import KimiDeltaAttention
+from tercet.ops._kda_inputs import NUM_FIELDS
+
+from .test_registration import Calls
+
+
+def saving(backend):
+    return partial(backend.kda, recompute=False)
+
+
+def check(backend, inputs):
+    assert_kda_accurate(run_kda(saving(backend), inputs), expected_kda(inputs))
+
+
+def op_arguments(function, *args, **kwargs):
+    """What reaches ``torch.ops.tercet.kda``."""
+    with Calls() as calls:
+        function(*args, **kwargs)
+    return calls.by_name["kda"]
+
+
+def saved_size(function, inputs):
+    """The elements of the op's last result."""
+    return torch.ops.tercet.kda(*op_arguments(function, **without(inputs, "d_out")))[-1].numel()
+
+
+@pytest.mark.sanitize
+def test_every_option_at_once(backend):
+    sizes = {"heads": 1, "group": 2, "offsets": [0, 3, 3, 80], "states": True}
+    check(backend, kda_inputs(backend.device, 85, **sizes))
+
+
+CASES = {
+    "one_token": {"tokens": 1, "heads": 1},
+    "batched": {"tokens": 130, "batch": 2},
+    "fp16_given_gate": {"tokens": 70, "dtype": torch.float16, "gate": "given", "states": True},
+    "packed": {"tokens": 215, "offsets": [0, 0, 1, 66, 66, 200, 200], "states": True},
+    "grouped": {"tokens": 70, "batch": 2, "heads": 1, "group": 3, "states": True},
+    "segments": {"tokens": 1700, "heads": 1, "gate": "slow", "states": True},
+}
+
+
+@named(CASES)
+def test_against_float64(backend, case):
+    check(backend, kda_inputs(backend.device, **case))
+
+
+def test_no_tokens(backend):
+    inputs = kda_inputs(backend.device, 0, states=True)
+    assert_identical(run_kda(saving(backend), inputs), run_kda(backend.kda, inputs))
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(10, 4 * 2560), (2**17, 3 * 2**25 + 2**24)])
+def test_the_size_of_the_buffer(tokens, size):
+    with torch.device("meta"):
+        inputs = kda_inputs("meta", tokens, gate="given")
+    function = partial(tercet.kda, recompute=False, backend="sm90")
+    assert saved_size(function, inputs | leaves_of(inputs)) == size
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({}, {"recompute": True}),
+        ({}, {"backend": "cuda"}),
+        ({}, {"backend": None}),
+        ({"dtype": torch.float32}, {}),
+        ({"widths": (64, 128)}, {}),
+        ({"widths": (128, 64)}, {}),
+    ],
+    ids=str,
+)
+def test_no_buffer_where_it_would_not_be_read(sizes, options):
+    inputs = kda_inputs("meta", 10, **sizes)
+    function = partial(tercet.kda, **{"recompute": False, "backend": "sm90"} | options)
+    assert saved_size(function, inputs | leaves_of(inputs)) == 0
+
+
+def test_no_buffer_without_gradients():
+    inputs = kda_inputs("meta", 10)
+    function = partial(tercet.kda, recompute=False, backend="sm90")
+    assert saved_size(function, inputs) == 0
+    assert saved_size(torch.no_grad()(function), inputs | leaves_of(inputs)) == 0
+
+
+def test_an_open_backend_has_a_buffer_if_it_takes_sm90(device):
+    inputs = kda_inputs(device, 10)
+    with tercet.record_backends() as plans:
+        size = saved_size(partial(tercet.kda, recompute=False), inputs | leaves_of(inputs))
+    assert size == (4 * inputs["v"].numel() if plans[0].backend == "sm90" else 0)
+
+
+def test_a_forward_pass_cannot_leave_a_readable_buffer_unfilled(gpu_backend):
+    inputs = kda_inputs(gpu_backend.device, 10)
+    fields = op_arguments(gpu_backend.kda, **without(inputs, "d_out"))[:NUM_FIELDS]
+    v = inputs["v"]
+    saved, shifted = v.new_empty(4 * v.numel()), v.new_empty(v.numel() + 1)[1:].view(v.shape)
+    with pytest.raises(ValueError, match="out must have rows that start on 16 bytes with saved"):
+        launch("kda", None, v.device, *fields, None, shifted, None, saved)
+    with pytest.raises(ValueError, match="backend must be sm90 or automatic with saved, got cuda"):
+        launch("kda", "cuda", v.device, *fields, None, torch.empty_like(v), None, saved)
+
+
+@pytest.mark.parametrize("name", ["kda", "kda_backward"])
+def test_opcheck(backend, name):
+    with Calls() as calls:
+        run_kda(saving(backend), kda_inputs(backend.device, 7, heads=1, states=True))
+    args = tuple(
+        x.detach().requires_grad_(name == "kda") if is_float(x) else x for x in calls.by_name[name]
+    )
+    assert set(torch.library.opcheck(getattr(torch.ops.tercet, name), args).values()) == {"SUCCESS"}
+
+
+def test_one_full_graph_serves_every_length(backend):
+    graphs = []
+
+    def counting(graph, example_inputs):
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs))
+        return graphs[-1]
+
+    def attend(**arguments):
+        return tercet.kda(**arguments, recompute=False, backend=backend.name)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend=counting, fullgraph=True, dynamic=True)
+    for length in (21, 5, 65):
+        inputs = kda_inputs(backend.device, length, offsets=[0, 2, length - 1], states=True)
+        assert_identical(run_kda(compiled, inputs), run_kda(attend, inputs))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(backend, reentrant):
+    inputs = kda_inputs(backend.device, 21, heads=1)
+    arguments, leaves = without(inputs, "d_out"), leaves_of(without(inputs, "d_out"))
+
+    def attend(*tensors):
+        return saving(backend)(**arguments | dict(zip(leaves, tensors, strict=True)))[0]
+
+    out = checkpoint(attend, *leaves.values(), use_reentrant=reentrant)
+    out.backward(inputs["d_out"])
+    actual = {"out": out.detach()} | {f"d_{name}": x.grad for name, x in leaves.items()}
+    assert_identical(actual, run_kda(saving(backend), inputs))
+
+
+def test_a_second_backward_pass_repeats_the_first(backend):
+    inputs = kda_inputs(backend.device, 70, heads=1)
+    arguments, leaves = without(inputs, "d_out"), leaves_of(without(inputs, "d_out"))
+    out, _ = saving(backend)(**arguments | leaves)
+    backward = partial(torch.autograd.grad, out, [*leaves.values()], inputs["d_out"], retain_graph=True)
+    first, second = (dict(zip(leaves, backward(), strict=True)) for _ in range(2))
+    assert_identical(second, first)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_layer_and_fla_pass_the_option_on(recompute):
+    layer = KimiDeltaAttention(8, 1, head_dim=4, recompute=recompute)
+    tokens = leaves_of(without(kda_inputs("cpu", 3, batch=1, gate="given"), "d_out"))
+    for *_, save, _ in (
+        op_arguments(layer, torch.randn(3, 8)),
+        op_arguments(fla.chunk_kda, **tokens, disable_recompute=not recompute),
+    ):
+        assert save is not recompute
