@@ -171,7 +171,11 @@ def chunk_kda(
 
     state = _oriented(initial_state, state_v_first)
     out, final_state = kda(
-        **inputs, offsets=cu_seqlens, initial_state=state, output_final_state=output_final_state, recompute=not disable_recompute
+        **inputs,
+        offsets=cu_seqlens,
+        initial_state=state,
+        output_final_state=output_final_state,
+        recompute=not disable_recompute,
     )
     results = out.to(q.dtype), _oriented(final_state, state_v_first)
     if not return_intermediate_states:

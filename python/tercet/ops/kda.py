@@ -171,7 +171,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.set_materialize_grads(False)
 
 
-def _gradient(ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradient(
+    ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
     *tensors, initial_state, saved = ctx.saved_tensors
     inputs = *tensors, *ctx.settings, initial_state
     if d_out is None:

@@ -34,7 +34,11 @@ class DeltaBranch(nn.Module):
         super().__init__()
         self.norm = nn.RMSNorm(settings.dim, _NORM_EPS)
         self.attention = KimiDeltaAttention(
-            settings.dim, settings.kda_heads, head_dim=settings.kda_head_dim, recompute=False, backend=backend
+            settings.dim,
+            settings.kda_heads,
+            head_dim=settings.kda_head_dim,
+            recompute=False,
+            backend=backend,
         )
 
     def forward(self, x: Tensor, sequence: ShardedSequence | None) -> Tensor:
