@@ -1,0 +1,1 @@
+"""Tercet inside other frameworks. Each needs its optional extra."""

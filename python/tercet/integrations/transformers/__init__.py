@@ -1,0 +1,5 @@
+"""Runs Hugging Face transformers' models on Tercet's kernels."""
+
+from tercet.integrations.transformers._patch import Report, indexer_kl, patch
+
+__all__ = ["Report", "indexer_kl", "patch"]

@@ -1,0 +1,167 @@
+"""Patched models against transformers' own, in fp32."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import tercet
+from integrations.models import TYPES, build, gradients, patched, step, stock, tokens
+from support.compare import assert_accurate, assert_identical
+from tercet.integrations.transformers import patch
+
+pytestmark = pytest.mark.filterwarnings("ignore::tercet.BackendWarning")
+every_model = pytest.mark.parametrize("model_type", TYPES)
+
+SPARSE = {"index_topk", "sparse_attention", "sparse_attention_backward"}
+DELTA = {"kda", "kda_backward", "causal_conv", "gated_rms_norm"}
+STREAMS = {"mhc_pre", "mhc_post", "mhc_pre_backward", "mhc_post_backward"}
+OPERATORS = dict.fromkeys(TYPES, SPARSE) | {
+    "kimi_linear": DELTA,
+    "deepseek_v4": SPARSE | STREAMS,
+    "glm5_next": SPARSE | STREAMS | DELTA,
+}
+
+
+@every_model
+def test_logits_and_gradients_are_the_stock_ones(model_type):
+    theirs, ours, ids = stock(model_type), patched(model_type), tokens(2, 23)
+    assert_identical(ours.state_dict(), theirs.state_dict())
+    with tercet.record_backends() as plans:
+        found = step(ours, ids)
+    assert_accurate(found, step(theirs, ids), torch.float32)
+    assert OPERATORS[model_type] <= {plan.operator for plan in plans}
+    assert all(p.grad is not None for p in ours.parameters() if p.requires_grad)
+
+
+@every_model
+@pytest.mark.parametrize(
+    "rows",  # the lengths of documents, and negative ones of padding
+    [[[13, 2, 15], [1, 29]], [[-5, 14], [14, -5]], [[-2, 13, -3, 2], [6, 13, -1]]],
+    ids=["packed", "padded", "both"],
+)
+def test_each_document_is_as_if_alone(model_type, rows):
+    theirs, ours = stock(model_type), patched(model_type)
+    mask = torch.tensor([[n > 0 for n in row for _ in range(abs(n))] for row in rows])
+    positions = torch.tensor([[i * (n > 0) for n in row for i in range(abs(n))] for row in rows])
+    ids, lengths = tokens(*mask.shape), [n for row in rows for n in row if n > 0]
+    inputs = {} if mask.all() else {"attention_mask": mask.long()}
+    if len(lengths) > len(rows):
+        inputs["position_ids"] = positions
+
+    def results(model, logits):
+        return {"logits": logits} | gradients(model, logits.sin().sum())
+
+    alone = torch.cat([theirs(part[None]).logits[0] for part in ids[mask].split(lengths)])
+    together = ours(ids, **inputs).logits[mask]
+    assert_accurate(results(ours, together), results(theirs, alone), torch.float32)
+
+
+@every_model
+def test_generation_from_left_padded_prompts(model_type):
+    theirs, ours, ids = stock(model_type).eval(), patched(model_type).eval(), tokens(2, 11)
+    mask = torch.arange(11) >= torch.tensor([[0], [9]])
+    options = {"max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
+    output = ours.generate(ids, attention_mask=mask.long(), do_sample=False, **options)
+    for row, padding in enumerate((0, 9)):
+        with torch.no_grad():
+            expected = theirs(output.sequences[row : row + 1, padding:-1]).logits[0, -9:]
+        found = torch.stack(output.logits)[:, row]
+        assert_accurate({"logits": found}, {"logits": expected}, torch.float32)
+
+
+@every_model
+@torch.no_grad()
+def test_a_cache_takes_chunks_and_follows_its_beams(model_type):
+    model, ids = patched(model_type).eval(), tokens(2, 27)
+    cache = model(ids.flip(0)[:, :14]).past_key_values
+    cache.reorder_cache(torch.tensor([1, 0]))
+    found = [model(part, past_key_values=cache).logits for part in ids[:, 14:].split(7, 1)]
+    expected = model(ids, use_cache=False).logits[:, 14:]
+    assert_accurate({"logits": torch.cat(found, 1)}, {"logits": expected}, torch.float32)
+
+
+@every_model
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing(model_type, reentrant):
+    model, ids = patched(model_type, train_indexer=model_type != "kimi_linear"), tokens(1, 23)
+    positions = torch.arange(23)[None] % 17
+    expected = step(model, ids, position_ids=positions)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_accurate(step(model, ids, position_ids=positions), expected, torch.float32)
+
+
+@every_model
+@pytest.mark.parametrize("autocast", [False, True])
+def test_16_bit_models_train(model_type, autocast, tmp_path):
+    model = stock(model_type)
+    if not autocast:  # loading keeps some parameters in fp32
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16).train()
+    patch(model, train_indexer=model_type != "kimi_linear")
+    ids = tokens(1, 5)  # too short for rounding to change the picks
+    with torch.autocast("cpu", enabled=autocast):
+        output = model(ids, labels=ids)
+    assert all(g.isfinite().all() for g in gradients(model, output.loss).values())
+    expected = stock(model_type)(ids).logits
+    assert (output.logits - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_report_and_copies():
+    model, ids = stock("deepseek_v32"), tokens(1, 9)
+    report = patch(model)
+    assert list(report.swapped) == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+    assert set(report.frozen) == {n for n, p in model.named_parameters() if not p.requires_grad}
+    assert "2 x sparse latent attention" in str(report)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with tercet.record_backends() as plans:
+            assert torch.equal(twin(ids).logits, model(ids).logits)
+        assert sum(plan.operator == "sparse_attention" for plan in plans) == 4
+
+
+class Adapted(nn.Linear):
+    """Like LoRA's and quantisers' layers, it has a weight that is not all that it applies."""
+
+
+def test_wrappers_around_absorbed_weights_are_refused():
+    before, after = stock("deepseek_v32"), patched("deepseek_v32")
+    for model in (before, after):
+        model.model.layers[1].self_attn.kv_b_proj.__class__ = Adapted
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn: kv_b_proj must be a plain Linear"):
+        patch(before)
+    assert "Tercet" not in repr(before)
+    with pytest.raises(ValueError, match="kv_b_proj must be a plain Linear"):
+        after(tokens(1, 4))
+
+
+def test_other_models_are_refused():
+    hooked = stock("deepseek_v32")
+    attention = hooked.model.layers[0].self_attn
+    attention.forward = attention.forward
+    for model, options, reason in (
+        (nn.Linear(2, 2), {}, "exactly one of transformers' own deepseek_v32"),
+        (patched("axk2"), {}, "already patched"),
+        (hooked, {}, "forward is already replaced"),
+        (build("deepseek_v32", attention_dropout=0.1), {}, "attention_dropout must be 0, got 0.1"),
+        (stock("kimi_linear"), {"train_indexer": True}, "needs an indexer"),
+        (stock("axk2"), {"kl_weight": -1}, "kl_weight must be finite and at least 0, got -1"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            patch(model, **options)
+
+
+def test_inputs_that_ranges_cannot_express_are_refused():
+    model, packed = patched("deepseek_v32"), torch.tensor([[0, 1, 0, 1]])
+    dynamic = transformers.DynamicCache(config=model.config)
+    for inputs, reason in (
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "padding inside a document"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, r"must be \[1, 4\], got \[1, 1, 4, 4\]"),
+        ({"output_attentions": True}, "output_attentions must be False"),
+        ({"past_key_values": transformers.StaticCache(model.config, 8)}, "got a StaticCache"),
+        ({"past_key_values": dynamic, "position_ids": packed}, "got a packed batch"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            model(tokens(1, 4), **inputs)
