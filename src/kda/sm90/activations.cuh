@@ -1,4 +1,4 @@
-// KDA's fused activations, on the few neighbouring channels of a token that a lane holds.
+// KDA's fused activations, on the few elements that a lane holds.
 #pragma once
 
 #include "cuda/elementwise.cuh"
@@ -13,48 +13,43 @@ TERCET_DEVICE float inverse_norm(const Inputs& p, float squares) {
   return gpu::rsqrt(p.normalize ? squares + kNormEpsilon : 1);
 }
 
+TERCET_DEVICE float a_log_of(const Inputs& p, int head) { return p.a_log ? p.a_log[head] : 0; }
+
+TERCET_DEVICE float bias_of(const Inputs& p, int head, int channel) {
+  return p.dt_bias ? p.dt_bias[head * p.key_width + channel] : 0;
+}
+
 // One head's gate. Every kind is decay = 2^(factor f(x)), with x = slope (g + bias).
 class HeadGate {
  public:
-  TERCET_DEVICE HeadGate(const Inputs& p, int head)
-      : kind_(p.gate), rate_(p.a_log ? expf(p.a_log[head]) : 1), lower_bound_(p.lower_bound) {}
+  TERCET_DEVICE HeadGate(const Inputs& p, float a_log)
+      : kind_(p.gate), rate_(expf(a_log)), lower_bound_(p.lower_bound) {}
 
-  // The bias's share of x, from a channel on.
-  template <int kCount>
-  [[nodiscard]] TERCET_DEVICE gpu::Floats<kCount> shifts(const Inputs& p, int head,
-                                                         int first) const {
-    gpu::Floats<kCount> shifts{};
-    if (!p.dt_bias) return shifts;
-    const float* bias = p.dt_bias + head * p.key_width + first;
-    shifts.transform([&](float /*old*/, int i) { return slope() * bias[i]; });
-    return shifts;
-  }
+  // The bias's share of x.
+  [[nodiscard]] TERCET_DEVICE float shift(float bias) const { return slope() * bias; }
 
-  // Turns g into exp(log decay), and into 1 in the tokens from `live` on.
-  template <int kTokens, int kCount>
-  TERCET_DEVICE void decays(gpu::Floats<kCount> (&g)[kTokens], const gpu::Floats<kCount>& shifts,
-                            int live) const {
-    const auto apply = [&](float factor, auto f) {
-#pragma unroll
-      for (int token = 0; token < kTokens; ++token) {
-        const float own_factor = token < live ? factor : 0;
-        g[token].transform(
-            [&](float raw, int i) { return gpu::ex2(own_factor * f(raw * slope() + shifts[i])); });
-      }
+  // Calls use(decay) with this kind's decay(g, shift, live), which is 1 for a token that is not live.
+  template <class Use>
+  TERCET_DEVICE void with_decay(Use use) const {
+    const float slope = this->slope(), factor = this->factor();
+    const auto apply = [&](auto f) {
+      use([=](float g, float shift, bool live) {
+        return gpu::ex2((live ? factor : 0) * f(g * slope + shift));
+      });
     };
     if (kind_ == Gate::kBounded) {
-      apply(lower_bound_ * gpu::kLog2E, [](float x) { return gpu::rcp(1 + gpu::ex2(x)); });
+      apply([](float x) { return gpu::rcp(1 + gpu::ex2(x)); });
     } else if (kind_ == Gate::kSoftplus) {
-      apply(-rate_, [](float x) { return softplus_log2(x); });
+      apply([](float x) { return softplus_log2(x); });
     } else {
-      apply(1, [](float x) { return x; });
+      apply([](float x) { return x; });
     }
   }
 
   // Turns the log decay's gradient into the raw gate's, and returns its share of a_log's.
-  TERCET_DEVICE float backward(const Octet& g, const Octet& shifts, Octet& gradient) const {
+  TERCET_DEVICE float backward(const Octet& g, float shift, Octet& gradient) const {
     const auto apply = [&](auto f) {
-      gradient.transform([&](float dg, int i) { return f(g[i] * slope() + shifts[i], dg); });
+      gradient.transform([&](float dg, int i) { return f(g[i] * slope() + shift, dg); });
     };
     float sum = 0;
     if (kind_ == Gate::kBounded) {
@@ -80,6 +75,11 @@ class HeadGate {
     return kind_ == Gate::kBounded ? -rate_ * gpu::kLog2E : gpu::kLog2E;
   }
 
+  [[nodiscard]] TERCET_DEVICE float factor() const {
+    if (kind_ == Gate::kBounded) return lower_bound_ * gpu::kLog2E;
+    return kind_ == Gate::kSoftplus ? -rate_ : 1;
+  }
+
   // log2(1 + 2^x). The series keeps slow gates accurate, where lg2 is only so in absolute terms.
   static TERCET_DEVICE float softplus_log2(float x) {
     const float small = gpu::ex2(-fabsf(x));
@@ -92,13 +92,15 @@ class HeadGate {
   float lower_bound_;
 };
 
-template <class T>
-TERCET_DEVICE float raw_beta(const Inputs& p, Token token, int head) {
-  return p.beta_dtype == DType::kFloat32 ? p.beta.at<float>(token)[head]
-                                         : static_cast<float>(p.beta.at<T>(token)[head]);
+// beta as it lies in memory, so that nothing waits for the load until it is activated.
+TERCET_DEVICE uint32_t beta_bits(const Inputs& p, Token token, int head) {
+  return p.beta_dtype == DType::kFloat32 ? p.beta.at<uint32_t>(token)[head]
+                                         : p.beta.at<uint16_t>(token)[head];
 }
 
-TERCET_DEVICE float activate_beta(const Inputs& p, float raw) {
+template <class T>
+TERCET_DEVICE float activate_beta(const Inputs& p, uint32_t bits) {
+  const float raw = p.beta_dtype == DType::kFloat32 ? __uint_as_float(bits) : gpu::unpack<T>(bits).x;
   return p.beta_limit == 0 ? raw : p.beta_limit * gpu::rcp(1 + gpu::ex2(-raw * gpu::kLog2E));
 }
 

@@ -17,6 +17,7 @@
 #include "cuda/panel.cuh"
 #include "kda/sm90/activations.cuh"
 #include "kda/sm90/kernels.h"
+#include "kda/sm90/square.cuh"
 
 namespace tercet::kda::sm90 {
 
@@ -24,37 +25,18 @@ namespace tercet::kda::sm90 {
 enum Tile : uint8_t {
   kKeys,     // k, then Ke
   kQueries,  // q, then Qe
-  kEndKeys,  // g if it has 16 bits, then Kf
-  kValues,   // v or d_out, then the sweep's results
+  kEndKeys,  // g, then Kf. Of an fp32 g, the first four of every eight channels
+  kValues,   // the rest of an fp32 g, then v or d_out, then the sweep's results
 };
 
-// A 16 x 16 operand. Its rows are padded, to keep ldmatrix free of bank conflicts.
 template <class T>
-struct alignas(16) Square {
-  T at[kBlockTokens][kBlockTokens + 8];
-
-  // As a right operand, summed along its rows or down them.
-  template <bool kDown>
-  [[nodiscard]] TERCET_DEVICE gpu::Fragment fragment() const {
-    const int lane = gpu::lane_index(), extent = lane & 8, depth = lane / 16 * 8;
-    const T& row = kDown ? at[depth + lane % 8][extent] : at[extent + lane % 8][depth];
-    return gpu::ldmatrix<kDown>(gpu::shared_address(&row));
-  }
-};
-
-// What a step needs beside its tiles.
-template <class T>
-struct SmallFactors {
+struct Stage {
   Square<T> scores;   // P
   Square<T> inverse;  // transposed: of I + N beta, or in reverse of I + beta N
-  alignas(16) float beta[kBlockTokens];
-  alignas(16) float block_decay[kWidth];  // placed by decay_position
-};
-
-template <class T>
-struct Stage : SmallFactors<T> {
-  alignas(16) float decays[kBlockTokens][kWidth + 8];  // exp(g), padded against bank conflicts
   alignas(16) float overlaps[kBlockTokens][kBlockTokens + 4];  // N
+  alignas(16) float block_decay[kWidth];                       // placed by decay_position
+  alignas(16) float beta[kBlockTokens];
+  float2 inverse_norms[kBlockTokens];  // of q and k
   gpu::Barrier full, empty;
   gpu::Panel tiles[2];  // 64 channels each
 
@@ -96,23 +78,41 @@ TERCET_DEVICE void invert(Stage<T>& stage) {
 template <class T, Mode kMode>
 class BlockFactors {
  public:
-  // Reads q, k, beta and the tokens' decays in `stage`, and leaves the factors there.
-  static TERCET_DEVICE void prepare(const Inputs& p, Stage<T>& stage) {
-    BlockFactors block(stage);
-    block.measure(p);
+  // Replaces q, k and g in `stage` by Qe, Ke and Kf. `shifts` are the gate's, for every channel.
+  TERCET_DEVICE BlockFactors(const Inputs& p, const HeadGate& gate, const float* shifts, int live,
+                             Stage<T>& stage)
+      : stage_(stage) {
+    measure(p);
 #pragma unroll 1
-    for (int step = 0; step < kSteps; ++step) block.scale_channels(step);
-    block.write_products();
+    for (int step = 0; step < kSteps; ++step) {
+      Decays decays = raw_gates(p, step);
+      const Quartet shift = gpu::load_floats<4>(shifts + channel(step));
+      gate.with_decay([&](auto decay_of) {
+#pragma unroll
+        for (int own = 0; own < 2; ++own) {
+          decays.of[own].transform(
+              [&](float g, int i) { return decay_of(g, shift[i], token(own) < live); });
+        }
+      });
+      scale_channels(step, decays.of);
+    }
+  }
+
+  // Leaves P and the inverse in the stage, which must hold beta.
+  TERCET_DEVICE void solve() const {
+    write_products();
     __syncwarp();
-    invert<kMode == Mode::kReverse>(stage);
+    invert<kMode == Mode::kReverse>(stage_);
   }
 
  private:
-  static constexpr bool kHasQueries = kMode != Mode::kForward;
+  static constexpr bool kHasQueries = has_queries(kMode);
   static constexpr int kSteps = kWidth / 16;
   static constexpr int kLevels = 3;  // above the two tokens of a quad
 
-  TERCET_DEVICE explicit BlockFactors(Stage<T>& stage) : stage_(stage) {}
+  struct Decays {
+    Quartet of[2];
+  };
 
   [[nodiscard]] TERCET_DEVICE int quad() const { return lane_ / 4; }
   [[nodiscard]] TERCET_DEVICE int token(int own) const { return 2 * quad() + own; }
@@ -123,6 +123,20 @@ class BlockFactors {
     const int first = gpu::panel_offset_bytes(token(own), lane_ / 2 % 2) + lane_ % 2 * 8;
     std::byte* rows = stage_.tiles[step / 4].bytes + tile * kBlockTokens * gpu::kPanelRowBytes;
     return *reinterpret_cast<uint2*>(rows + (first ^ step % 4 * 32));
+  }
+
+  [[nodiscard]] TERCET_DEVICE Decays raw_gates(const Inputs& p, int step) const {
+    if (p.gate_dtype != DType::kFloat32) {
+      return {gpu::widen<T, 4>(quartet(kEndKeys, step, 0)),
+              gpu::widen<T, 4>(quartet(kEndKeys, step, 1))};
+    }
+    const auto wide = [&](int own) {
+      const Tile tile = lane_ % 2 == 0 ? kEndKeys : kValues;
+      return gpu::widen<float, 4>(stage_.octet(tile, token(own), channel(step) / 8));
+    };
+    const Decays raw{wide(0), wide(1)};
+    __syncwarp();  // a neighbour's Kf will replace some of them
+    return raw;
   }
 
   // A left operand whose first eight rows are the quads' first tokens. A sum over channels may take
@@ -136,12 +150,6 @@ class BlockFactors {
   TERCET_DEVICE void store(Tile tile, int step, const gpu::Fragment& f) const {
     quartet(tile, step, 0) = {f.pairs[0], f.pairs[2]};
     quartet(tile, step, 1) = {f.pairs[1], f.pairs[3]};
-  }
-
-  // Of a product whose rows and columns are both quads: this quad's entry, in one half of the rows.
-  [[nodiscard]] TERCET_DEVICE float diagonal(const float (&product)[4], int half) const {
-    const float own = quad() % 2 == 0 ? product[2 * half] : product[2 * half + 1];
-    return __shfl_sync(gpu::kAllLanes, own, 4 * quad() + quad() / 2);
   }
 
   // The norms and the diagonal of P. Tensor cores find them exactly, without unpacking anything.
@@ -168,20 +176,21 @@ class BlockFactors {
     }
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
-      k_scale_[own] = inverse_norm(p, diagonal(kk[own], own));
+      k_scale_[own] = inverse_norm(p, diagonal(kk[own] + 2 * own, lane_));
       if (!kHasQueries) continue;
-      q_scale_[own] = p.scale * inverse_norm(p, diagonal(qq[own], own));
-      const float score = diagonal(qk[own], own) * q_scale_[own] * k_scale_[own];
-      if (lane_ % 4 == 0) stage_.scores.at[token(own)][token(own)] = static_cast<T>(score);
+      const float q_inverse_norm = inverse_norm(p, diagonal(qq[own] + 2 * own, lane_));
+      q_scale_[own] = p.scale * q_inverse_norm;
+      const float score = diagonal(qk[own] + 2 * own, lane_) * q_scale_[own] * k_scale_[own];
+      if (lane_ % 4 > 0) continue;
+      stage_.scores.at[token(own)][token(own)] = static_cast<T>(score);
+      if (kMode == Mode::kReverse) stage_.inverse_norms[token(own)] = {q_inverse_norm, k_scale_[own]};
     }
   }
 
   static TERCET_DEVICE uint32_t round(float2 x) { return gpu::pack<T>(x.x, x.y); }
 
   // Replaces 16 channels of q and k by Qe, Ke and Kf, and adds their share of P and N.
-  TERCET_DEVICE void scale_channels(int step) {
-    const Quartet decays[2] = {gpu::load_floats<4>(stage_.decays[token(0)] + channel(step)),
-                               gpu::load_floats<4>(stage_.decays[token(1)] + channel(step))};
+  TERCET_DEVICE void scale_channels(int step, const Quartet (&decays)[2]) {
     const gpu::Fragment k = load(kKeys, step), q = load(kQueries, step);
     gpu::Fragment qe, ke, kf, queries[kLevels], keys[kLevels];
     uint32_t earlier_keys[kLevels][2], first_keys[2];
@@ -257,7 +266,7 @@ class BlockFactors {
       if (kHasQueries) stage_.scores.at[row][column] = static_cast<T>(score);
       stage_.overlaps[row][column] = overlap;
     };
-    const float score = diagonal(neighbours_, 0), overlap = diagonal(neighbours_, 1);
+    const float score = diagonal(neighbours_, lane_), overlap = diagonal(neighbours_ + 2, lane_);
     if (lane_ % 4 == 0) {
       write(token(1), token(0), score * q_scale_[1], overlap * k_scale_[1]);
     }

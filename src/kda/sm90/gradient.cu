@@ -1,304 +1,306 @@
 // KDA's gradients on Hopper, once the sweeps have left R, Y and the states at each chunk's ends.
-// Chunks are then independent. With Z = beta R, dv = beta Y and D_ij the decay from token j to i:
+// Chunks are then independent. Here q holds the scale and k holds beta. With D_ij the decay from
+// token j to i, E from before the chunk and F to its end:
 //
-//   dP_ij = s dO_i . Z_j      dN_ij = -dv_i . Z_j      dbeta_i = Y_i . R_i
-//   dq_i = s E_i S dO_i  + sum_j dP_ij D_ij k_j
-//   ka_i =  -E_i S dv_i  + sum_j dN_ij D_ij k_j
-//   kb_j =   F_j dS Z_j  + sum_i D_ij (dP_ij q_i + dN_ij k_i)        dk = ka + kb
-//   dg_t = dg_0 - sum_(j < t) q_j dq_j + k_j (ka_j - kb_j)
+//   dP_ij = dO_i . R_j      dN_ij = Y_i . R_j      dbeta_i = dN_ii      dv_i = beta_i Y_i
+//   dq_i = E_i S dO_i + sum_(j <= i) dP_ij D_ij k_j
+//   ka_i = E_i S Y_i  + sum_(j < i)  dN_ij D_ij k_j
+//   kb_j = F_j dS R_j + sum_i D_ij (dP_ij q_i - dN_ij k_i)        dk = kb - ka
 //
-// The sums run by Horner's rule, so that only decays are multiplied and no gate can overflow: from
-// run to run on the tensor cores, then from token to token in fp32.
+// The sums run by Horner's rule, so that only decays are multiplied and no gate can overflow. The
+// chunk is halved three times. At each level the tensor cores add the pairs of tokens that it parts,
+// and strip.cuh does those within a run of 8 in fp32.
 //
-// Most terms of dg cancel, and must do so exactly, or their rounding would swamp a strong decay's
-// small gradient. So dP_ii stays out, and the terms between runs are counted with the same
-// rounded operands on both sides.
+// dg_t is the sum of the terms above, times their q or k, that pass token t's gate. Taken as a
+// difference of running sums it would drown in their rounding under strong decay. So each level
+// adds to a group just the terms that pass over it on their way to or from its sibling.
 //
-// A block takes items of one chunk and head in turn; each of its two warpgroups has 64 channels.
-// While it computes, the next item's states are on their way. chunk.cuh has the layout.
-//
-// Unrolled, the main loop would outgrow the instruction cache, so each part is a rolled loop.
+// A block takes items of one chunk and head in turn, and copies the next while it computes.
 #include <algorithm>
 
 #include "cuda/launch.cuh"
-#include "kda/sm90/chunk.cuh"
+#include "kda/sm90/square.cuh"
+#include "kda/sm90/strip.cuh"
 
 namespace tercet::kda::sm90 {
 namespace {
 
 using namespace gpu;
 
-using Values = Accumulator<kChunkTokens>;
+using Reads = Accumulator<2 * kHalfTokens>;  // dq, then ka
+using Writes = Accumulator<kHalfTokens>;  // kb
 
-// A thread has two channels, its rows, of one run in each half of the chunk.
-TERCET_DEVICE int own_run(int half) { return 4 * half + lane_index() % 4; }
+// Each level joins two groups of tokens.
+enum Level : uint8_t { kRuns, kPairs, kHalves };
 
-TERCET_DEVICE constexpr int place(int half, int row, int position) {
-  return 16 * half + position / 2 * 4 + row * 2 + position % 2;
-}
-
-TERCET_DEVICE float from_quad_lane(float x, int lane) { return __shfl_sync(kAllLanes, x, lane, 4); }
-
-// A square product's entry on the diagonal, in one of this thread's rows.
-TERCET_DEVICE float diagonal(const Values& square, int row) {
-  const int quad = lane_index() / 4;
-  float own = 0;
-#pragma unroll
-  for (int warp = 0; warp < 4; ++warp) {
-    const float either =
-        quad % 2 == 0 ? square[8 * warp + 6 * row] : square[8 * warp + 6 * row + 1];
-    own = warp == warp_index() % 4 ? either : own;
-  }
-  return from_quad_lane(own, quad / 2);
-}
+TERCET_DEVICE int channel_half() { return uniform(fresh_thread() / kWarpgroupThreads) & 1; }
+TERCET_DEVICE int token_half() { return uniform(fresh_thread() / (kChunkThreads / 2)); }
 
 // Starts d = a b over all 128 value channels.
-template <class T, bool kDownA, bool kDownB>
-TERCET_DEVICE void over_values(Values& d, Operand<kDownA> a, Operand<kDownB> b) {
+template <class T, int kCount, bool kDownA>
+TERCET_DEVICE void over_values(float (&d)[kCount], Operand<kDownA> a, Operand<false> b) {
   multiply<T, Into::kReplace>(d, a, b);
   multiply<T>(d, a + 1, b + 1);
 }
 
-// Shares out dP or dN: between runs for the tensor cores, and within them in fp32.
+// Shares out a warpgroup's quarter of dP and dN: to the levels that part its pairs, and the rest to
+// the runs in fp32.
 template <class T>
-TERCET_DEVICE void publish_scores(Values& scores, int which, ChunkStorage& shared) {
-  const int quad = lane_index() / 4, warp = warp_index() % 4, row_run = warp / 2 * 4 + quad / 2;
+TERCET_DEVICE void publish(const Accumulator<kHalfTokens>& scores, ChunkStorage& shared) {
+  const Place place;
+  const int quad = place.lane() / 4, row_run = quad / 2, column_run = place.lane() % 4;
+  const auto store = [&](Panel& to, int side, bool parted) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int half = i / 2, row = i % 2;
-    Octet run;
-    run.transform([&](float /*old*/, int t) { return scores[place(half, row, t)]; });
-    float* near = shared.near[row_run].at[which][warp % 2 * 4 + row * 2 + quad % 2];
-    if (own_run(half) == row_run) store_floats(near, run);
+    for (int step = 0; step < 2; ++step) {
+      stmatrix(place.square<false>(to, place.warp() % 4, 2 * side + step),
+               parted ? round_fragment<T>(scores + 8 * step) : Fragment{});
+    }
+  };
+  if (channel_half() == 1) {
+    if (token_half() == 0) store(shared.between_halves.scores, 0, true);
+    return;
   }
-  RegisterPanel far = RegisterPanel::round<T>(scores);
+  store(shared.between_pairs, place.half(), row_run / 2 > column_run / 2);
+  store(shared.between_runs, place.half(), row_run == column_run + 1 && row_run % 2 == 1);
+  if (row_run != column_run) return;
+  auto& near = shared.near[place.run()].at[place.warp() / 2];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    uint32_t& pair = far.steps[i / 4].pairs[i % 4];
-    pair = own_run(i / 8) < row_run ? pair : 0;
+  for (int row = 0; row < 2; ++row) {
+    store_floats(near[place.warp() % 2 * 4 + 2 * row + quad % 2], row_of(scores, row));
   }
-  far.store(shared.far[which]);
-  fence_proxy_async();
 }
 
-// One channel of one run.
+// A thread's two strips as the left operand of a product.
 template <class T>
-class Strip {
- public:
-  Octet q, k, decay;
-  Octet before;  // the decay from before the run to each token
-  Octet after;   // and from each token to the run's end
+struct RunOperand {
+  uint32_t pairs[8];
 
-  TERCET_DEVICE Strip(ChunkStorage& shared, int half, int row)
-      : shared_(shared), half_(half), row_(row) {
-    q = load(shared.q);
-    k = load(shared.k);
-    decay.transform([&](float /*old*/, int t) { return gate(t); });
-    before.transform(
-        [&](float /*old*/, int t) { return t == 0 ? decay[0] : before[t - 1] * decay[t]; });
+  TERCET_DEVICE void set(int row, const Octet& x, const Octet& decays) {
+#pragma unroll
+    for (int t = 0; t < kRunTokens; t += 2) {
+      pairs[t + row] = pack<T>(x[t] * decays[t], x[t + 1] * decays[t + 1]);
+    }
+  }
+
+  [[nodiscard]] TERCET_DEVICE Octet row(int row) const {
+    return widen<T, kRunTokens>({pairs[row], pairs[row + 2], pairs[row + 4], pairs[row + 6]});
+  }
+
+  [[nodiscard]] TERCET_DEVICE RunOperand times(const float (&by_row)[2]) const {
+    RunOperand product;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      product.pairs[i] = multiply_pairs<T>(pairs[i], pack<T>(by_row[i % 2], by_row[i % 2]));
+    }
+    return product;
+  }
+
+  template <int kCount, bool kDown>
+  TERCET_DEVICE void multiply(float (&d)[kCount], Operand<kDown> scores, int first_step) const {
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const uint32_t* own = pairs + 4 * step;
+      wgmma<T, true, kDown>(d, {own[0], own[1], own[2], own[3]}, scores.step(first_step + step));
+    }
+  }
+
+  TERCET_DEVICE void store(uint4 (&to)[2][kChunkThreads / 2], int slot) const {
+    to[0][slot] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    to[1][slot] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+  }
+
+  static TERCET_DEVICE RunOperand load(const uint4 (&from)[2][kChunkThreads / 2], int slot) {
+    const uint4 a = from[0][slot], b = from[1][slot];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  }
+};
+
+// A thread's sums on their way from the states' terms down to its own run.
+template <class T>
+class Descent {
+ public:
+  // The sums hold the states' terms, once those have been awaited.
+  TERCET_DEVICE Descent(Reads& reads, Writes& writes, ChunkStorage& shared)
+      : reads_(reads), writes_(writes), shared_(shared) {}
+
+  // S . dS in each channel, over half of the values.
+  TERCET_DEVICE void find_overlaps() {
+    const Place place;
+    float products[8] = {};
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const auto load = [&](int end) {
+        Panel& state = shared_.states[end][place.warp() / 4][place.half()];
+        return ldmatrix<true>(place.square<true>(state, step, place.warp() % 4));
+      };
+      multiply_square<T>(products, load(0), load(1));
+    }
+    passing_[0] = diagonal(products, place.lane());
+    passing_[1] = diagonal(products + 6, place.lane());
+  }
+
+  TERCET_DEVICE void set_row(int row, const Strip<T>& strip) {
+    Octet before, after, negated;
+    before.transform([&](float /*old*/, int t) {
+      return t == 0 ? strip.decay[0] : before[t - 1] * strip.decay[t];
+    });
     after[kRunTokens - 1] = 1;
 #pragma unroll
-    for (int t = kRunTokens - 1; t > 0; --t) after[t - 1] = after[t] * decay[t];
+    for (int t = kRunTokens - 1; t > 0; --t) after[t - 1] = after[t] * strip.decay[t];
+    negated.transform([&](float /*old*/, int t) { return -strip.k[t]; });
+    qe_.set(row, strip.q, before);
+    ke_.set(row, negated, before);
+    kf_.set(row, strip.k, after);
+    run_decay_[row] = before[kRunTokens - 1];
+    sibling_decay_[kRuns][row] = __shfl_xor_sync(kAllLanes, run_decay_[row], 1);
+    sibling_decay_[kPairs][row] = __shfl_xor_sync(kAllLanes, group_decay(kPairs, row), 2);
   }
 
-  [[nodiscard]] TERCET_DEVICE float total() const { return before[kRunTokens - 1]; }
-
-  // The operands between runs.
-  [[nodiscard]] TERCET_DEVICE Octet qe() const { return product(q, before); }
-  [[nodiscard]] TERCET_DEVICE Octet ke() const { return product(k, before); }
-  [[nodiscard]] TERCET_DEVICE Octet kf() const { return product(k, after); }
-
-  [[nodiscard]] TERCET_DEVICE Octet of(const Values& values) const {
-    Octet own;
-    own.transform([&](float /*old*/, int t) {
-      const float first = row_ == 0 ? values[place(0, 0, t)] : values[place(0, 1, t)];
-      const float second = row_ == 0 ? values[place(1, 0, t)] : values[place(1, 1, t)];
-      return half_ == 0 ? first : second;
-    });
-    return own;
+  // Leaves what the other half of the tokens needs from this one.
+  TERCET_DEVICE void offer() {
+    const Place place;
+    const bool later = token_half() == 1;
+    const int slot = place.thread % (kChunkThreads / 2);
+    const float inner[2] = {inner_decay(kHalves, later, 0), inner_decay(kHalves, later, 1)};
+    auto& operands = shared_.between_halves.operands;
+    const RunOperand<T> either = facing(later).times(inner), keys = ke_.times(inner);
+    either.store(operands[later ? 0 : 2], slot);
+    if (later) keys.store(operands[1], slot);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float decay = group_decay(kHalves, row);
+      const float crossing = sum_lanes<4>(outer_terms(either, keys, later, row));
+      if (place.lane() % 4 > 0) continue;
+      shared_.crossings[later][place.channel(row)] = {decay, crossing + decay * passing_[row]};
+    }
   }
 
-  [[nodiscard]] TERCET_DEVICE float& gate(int position) const {
-    const int channel = warp_index() * 16 + row_ * 8 + lane_index() / 4;
-    return shared_.gates[own_run(half_)].at[position][channel];
+  TERCET_DEVICE void join_halves() {
+    const Place place;
+    const bool later = token_half() == 1;
+    const int slot = place.thread % (kChunkThreads / 2);
+    float decays[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float2 other = shared_.crossings[!later][place.channel(row)];
+      passing_[row] = group_decay(kHalves, row) * (other.x * passing_[row] + other.y);
+      decays[row] = other.x;
+    }
+    auto& [scores, operands] = shared_.between_halves;
+    if (later) {
+      auto keys = RunOperand<T>::load(operands[2], slot);
+      scale(reads_, decays);
+      begin(reads_, keys.pairs);
+      keys.multiply(reads_, across(scores), 0);
+      finish(reads_);
+    } else {
+      auto queries = RunOperand<T>::load(operands[0], slot);
+      auto keys = RunOperand<T>::load(operands[1], slot);
+      scale(writes_, decays);
+      begin(writes_, queries.pairs, keys.pairs);
+      queries.multiply(writes_, down(scores), 0);
+      keys.multiply(writes_, down(scores), 2);
+      finish(writes_);
+    }
+    shared_.halves_joined.arrive();
   }
 
-  TERCET_DEVICE void store(const Octet& x, TokenTile& to) const {
-    const uint4 bits = narrow<T>(x);
-    stmatrix<true>(address(to), {bits.x, bits.y, bits.z, bits.w});
+  // The scores are zero but for pairs that this level parts. So an earlier group's keys and a later
+  // one's queries can share an operand. meanwhile() runs under the products.
+  template <Level kLevel, class Meanwhile>
+  TERCET_DEVICE void join(const Panel& scores, Meanwhile meanwhile) {
+    const bool later = is_later(kLevel);
+    RunOperand<T> either = facing(later), keys = ke_;
+    if (kLevel > kRuns) {
+      const float inner[2] = {inner_decay(kLevel, later, 0), inner_decay(kLevel, later, 1)};
+      either = either.times(inner);
+      keys = keys.times(inner);
+    }
+    float for_reads[2], for_writes[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      for_reads[row] = later ? sibling_decay_[kLevel][row] : 1;
+      for_writes[row] = later ? 1 : sibling_decay_[kLevel][row];
+    }
+    scale(reads_, for_reads);
+    scale(writes_, for_writes);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float crossing = sum_lanes<1 << kLevel>(outer_terms(either, keys, later, row));
+      passing_[row] += __shfl_xor_sync(kAllLanes, crossing, 1 << kLevel);
+    }
+    const int half = token_half();
+    begin(reads_, writes_, either.pairs, keys.pairs, passing_);
+    either.multiply(reads_, across(scores), 2 * half);
+    either.multiply(writes_, down(scores, kHalfTokens * half), 0);
+    keys.multiply(writes_, down(scores, kHalfTokens * half), 2);
+    wgmma_commit();
+    meanwhile();
+    await(reads_, writes_, either.pairs, keys.pairs);
+  }
+
+  [[nodiscard]] TERCET_DEVICE StripGradients gradients(int row) const {
+    return {row_of(reads_, row), row_of(reads_ + 16, row), row_of(writes_, row), passing_[row]};
   }
 
  private:
-  static TERCET_DEVICE Octet product(Octet a, const Octet& b) {
-    a.transform([&](float x, int t) { return x * b[t]; });
-    return a;
-  }
+  static TERCET_DEVICE bool is_later(int level) { return (fresh_lane() >> level & 1) != 0; }
 
-  [[nodiscard]] TERCET_DEVICE uint32_t address(TokenTile& tile) const {
-    Panel& panel = tile.halves[warp_index() / 4];
-    return shared_address(&panel.chunk(32 * half_ + lane_index(), warp_index() % 4 * 2 + row_));
-  }
-
-  [[nodiscard]] TERCET_DEVICE Octet load(TokenTile& from) const {
-    const Fragment f = ldmatrix<true>(address(from));
-    return widen<T, kRunTokens>({f.pairs[0], f.pairs[1], f.pairs[2], f.pairs[3]});
-  }
-
-  ChunkStorage& shared_;
-  int half_, row_;
-};
-
-// Half of a chunk's Qe, Ke or Kf, as the left operand of two steps.
-template <class T>
-struct HalfOperand {
-  Fragment steps[2];
-
-  TERCET_DEVICE void set_row(int row, const Octet& x) {
+  template <int kCount>
+  static TERCET_DEVICE void scale(float (&values)[kCount], const float (&by_row)[2]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      steps[i / 2].pairs[i % 2 * 2 + row] = pack<T>(x[2 * i], x[2 * i + 1]);
+    for (int i = 0; i < kCount; ++i) values[i] *= by_row[own_row(i)];
   }
 
-  // Zero outside the run of one lane in each quad.
-  [[nodiscard]] TERCET_DEVICE HalfOperand only(int quad_lane) const {
-    HalfOperand run;
+  // The decay over the thread's own group at a level.
+  [[nodiscard]] TERCET_DEVICE float group_decay(Level level, int row) const {
+    float decay = run_decay_[row];
+#pragma unroll
+    for (int below = 0; below < kHalves; ++below) {
+      if (below < level) decay *= sibling_decay_[below][row];
+    }
+    return decay;
+  }
+
+  // The decay between the thread's run and the side of its group that faces the sibling.
+  [[nodiscard]] TERCET_DEVICE float inner_decay(Level level, bool later, int row) const {
+    float decay = 1;
+#pragma unroll
+    for (int below = 0; below < kHalves; ++below) {
+      if (below < level) decay *= is_later(below) == later ? sibling_decay_[below][row] : 1;
+    }
+    return decay;
+  }
+
+  // A later group's queries, or an earlier one's keys.
+  [[nodiscard]] TERCET_DEVICE RunOperand<T> facing(bool later) const {
+    RunOperand<T> either;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      run.steps[i / 4].pairs[i % 4] = lane_index() % 4 == quad_lane ? steps[i / 4].pairs[i % 4] : 0;
+      const uint32_t query = qe_.pairs[i], key = kf_.pairs[i];
+      either.pairs[i] = later ? query : key;
     }
-    return run;
+    return either;
   }
 
-  template <bool kDown>
-  TERCET_DEVICE void multiply(Values& d, Operand<kDown> scores, int half) const {
-    wgmma<T, true, kDown>(d, steps[0], scores.step(2 * half));
-    wgmma<T, true, kDown>(d, steps[1], scores.step(2 * half + 1));
+  // The terms between the run and what lies beyond the sibling, as far as the sums have come.
+  [[nodiscard]] TERCET_DEVICE float outer_terms(const RunOperand<T>& either,
+                                                const RunOperand<T>& keys, bool later,
+                                                int row) const {
+    const Octet dq = row_of(reads_, row), kb = row_of(writes_, row);
+    Octet sums;
+    sums.transform([&](float /*old*/, int t) { return later ? dq[t] : kb[t]; });
+    const float through_keys = keys.row(row).dot(row_of(reads_ + 16, row));
+    return either.row(row).dot(sums) + (later ? through_keys : 0);
   }
 
-  friend TERCET_DEVICE void pin(HalfOperand& operand) {
-    gpu::pin(operand.steps[0].pairs);
-    gpu::pin(operand.steps[1].pairs);
-  }
+  Reads& reads_;  // from the start of the thread's group
+  Writes& writes_;  // from its end
+  ChunkStorage& shared_;
+  float passing_[2];  // the terms of dg that pass over all of it
+  RunOperand<T> qe_, ke_, kf_;          // q and -k from the start of the run, and k to its end
+  float run_decay_[2], sibling_decay_[2][2];
 };
-
-// dq, ka and kb, on their way from the states' terms to the results.
-struct KeyGradients {
-  Values dq, ka, kb;
-};
-
-template <class T>
-TERCET_DEVICE Octet rounded(const Octet& x) {
-  return widen<T, kRunTokens>(narrow<T>(x));
-}
-
-// dg_0 of each row, from the sum of S dS over the values: all that the entering state does passes
-// the first token's gate.
-template <class T>
-TERCET_DEVICE float2 first_gates(const KeyGradients& d, float2 sums, ChunkStorage& shared) {
-#pragma unroll 1
-  for (int i = 0; i < 4; ++i) {
-    const Strip<T> strip(shared, 1 - i / 2, i % 2);
-    const float reads =
-        rounded<T>(strip.qe()).dot(strip.of(d.dq)) + rounded<T>(strip.ke()).dot(strip.of(d.ka));
-    float sum = sums.x;
-#pragma unroll
-    for (int lane = 3; lane >= 0; --lane) sum = from_quad_lane(reads + strip.total() * sum, lane);
-    sums = {sums.y, sum};
-  }
-  return sums;
-}
-
-// Brings dq and ka to the start of their run, and kb to its end.
-template <class T>
-TERCET_DEVICE void add_other_runs(KeyGradients& d, ChunkStorage& shared) {
-#pragma unroll 1
-  for (int half = 0; half < 2; ++half) {
-    HalfOperand<T> kf, qe, ke;
-    float earlier_total[2], later_total[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Strip<T> earlier(shared, half, row), later(shared, 1 - half, row);
-      kf.set_row(row, earlier.kf());
-      qe.set_row(row, later.qe());
-      ke.set_row(row, later.ke());
-      earlier_total[row] = earlier.total();
-      later_total[row] = later.total();
-    }
-#pragma unroll 1
-    for (int lane = 0; lane < 4 - half; ++lane) {
-      const int earlier = 4 * half + lane, later = kRuns - 1 - earlier;
-      const float forwards[2] = {from_quad_lane(earlier_total[0], lane),
-                                 from_quad_lane(earlier_total[1], lane)};
-      const float backwards[2] = {from_quad_lane(later_total[0], 3 - lane),
-                                  from_quad_lane(later_total[1], 3 - lane)};
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const float factor = own_run(i / 16) > earlier ? forwards[own_row(i)] : 1;
-        d.dq[i] *= factor;
-        d.ka[i] *= factor;
-        d.kb[i] *= own_run(i / 16) < later ? backwards[own_row(i)] : 1;
-      }
-      HalfOperand<T> keys = kf.only(lane), queries = qe.only(3 - lane), readers = ke.only(3 - lane);
-      begin(d.dq, d.ka, d.kb, keys, queries, readers);
-      keys.multiply(d.dq, across(shared.far[0]), half);
-      keys.multiply(d.ka, across(shared.far[1]), half);
-      queries.multiply(d.kb, down(shared.far[0]), 1 - half);
-      readers.multiply(d.kb, down(shared.far[1]), 1 - half);
-      finish(d.dq, d.ka, d.kb);
-    }
-  }
-}
-
-// Leaves dq, dk and dg in shared memory. `starts` is each row's dg at the chunk's first token.
-template <class T>
-TERCET_DEVICE void add_own_runs(const KeyGradients& d, float2 starts, ChunkStorage& shared) {
-#pragma unroll 1
-  for (int i = 0; i < 4; ++i) {
-    const Strip<T> strip(shared, i / 2, i % 2);
-    const Octet &q = strip.q, &k = strip.k, &decay = strip.decay;
-    Octet dq = strip.of(d.dq), ka = strip.of(d.ka), kb = strip.of(d.kb);
-
-    // Each token's term of dg. It starts as what the operands' rounding adds.
-    const Octet qe = strip.qe(), ke = strip.ke(), kf = strip.kf();
-    const Octet used_qe = rounded<T>(qe), used_ke = rounded<T>(ke), used_kf = rounded<T>(kf);
-    Octet terms;
-    terms.transform([&](float /*old*/, int t) {
-      return (used_qe[t] - qe[t]) * dq[t] + (used_ke[t] - ke[t]) * ka[t] -
-             (used_kf[t] - kf[t]) * kb[t];
-    });
-
-    const RunScores& near = shared.near[own_run(i / 2)];
-#pragma unroll
-    for (int t = kRunTokens - 1; t >= 0; --t) {
-      const Octet dp = load_floats<kRunTokens>(near.at[0][t]),
-                  dn = load_floats<kRunTokens>(near.at[1][t]);
-      dq[t] *= decay[0];
-      ka[t] *= decay[0];
-#pragma unroll
-      for (int u = 0; u < t; ++u) {
-        dq[t] = (dq[t] + dp[u] * k[u]) * decay[u + 1];
-        ka[t] = (ka[t] + dn[u] * k[u]) * decay[u + 1];
-        kb[u] = (kb[u] + dp[u] * q[t] + dn[u] * k[t]) * decay[t];
-      }
-      terms[t] += q[t] * dq[t] + k[t] * (ka[t] - kb[t]);
-      dq[t] += dp[t] * k[t];
-      kb[t] += ka[t] + dp[t] * q[t];
-    }
-    strip.store(dq, shared.q);
-    strip.store(kb, shared.k);
-
-    terms.transform([&](float term, int t) { return t == 0 ? term : terms[t - 1] + term; });
-    float next = starts.x, start = next;
-#pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      next -= from_quad_lane(terms[kRunTokens - 1], lane);
-      start = lane < lane_index() % 4 ? next : start;
-    }
-#pragma unroll
-    for (int t = 0; t < kRunTokens; ++t) strip.gate(t) = t == 0 ? start : start - terms[t - 1];
-    starts = {starts.y, next};
-  }
-}
 
 template <class T>
 __global__ void __launch_bounds__(kChunkThreads, 1)
@@ -306,52 +308,77 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
                     const __grid_constant__ GradientScratch scratch,
                     const __grid_constant__ TokenTensors tensors) {
   auto& shared = shared_storage<ChunkStorage>();
-  const int group = warpgroup_index();
-  const auto rows = [&](const Work& work) { return ChunkRows<T>(p, tensors, work, shared); };
-  const auto fetch = [&](const Work& work) {
-    return work.tokens.length() > 0 ? rows(work).fetch() : 0;
-  };
-  const auto publish_beta = [&](float raw) {
-    if (thread_index() < kChunkTokens) shared.beta[thread_index()] = activate_beta(p, raw);
-    __syncthreads();
-  };
+  const auto rows = [&](Work& work) { return ChunkRows<T>(p, tensors, work, shared); };
+  const auto finder = [] { return uniform(fresh_thread() / kWarpThreads) == 15; };
 
-  if (warp_index() == 0) shared.work[0].find(p, scratch, tensors, block_index());
+  if (thread_index() == 0) shared.halves_joined.init(kChunkThreads);
+  if (thread_index() == 0) shared.work[kWorkSlots - 1].tokens = {};
+  if (finder()) shared.work[0].find(p, scratch, tensors, block_index());
   __syncthreads();
-  publish_beta(fetch(shared.work[0]));
-  for (int turn = 0; shared.work[turn].tokens.length() > 0; turn ^= 1) {
-    Work &work = shared.work[turn], &next = shared.work[turn ^ 1];
+#pragma unroll 1
+  for (int end = 0; end < 2; ++end) rows(shared.work[0]).fetch_state(end);
+  rows(shared.work[0]).fetch_values();
+  cp_async_commit();
+
+  for (int turn = 0;; ++turn) {
+    const auto slot = [&](unsigned ahead) -> Work& { return shared.work[(turn + ahead) % kWorkSlots]; };
+    Work &work = slot(0), &next = slot(1), &previous = slot(2);
+    rows(work).load_given_states();
     cp_async_wait<0>();
-    rows(work).apply_beta();
     fence_proxy_async();
+    __syncthreads();  // the first products' operands are here, and the last item's runs are done
+
+    // Two warpgroups take the scores within a half, and one those between the halves.
+    const int channels = channel_half(), half = token_half();
+    const auto errors = across(shared.errors[0], kHalfTokens * half);
+    Accumulator<kHalfTokens> scores;
+    Reads reads;
+    Writes writes;
+    begin();
+    over_values<T>(scores, across(shared.upstream[half | channels][0]), errors);
+    over_values<T>(reads, down(shared.states[0][channels][0]), across(shared.upstream[half][0]));
+    over_values<T>(writes, down(shared.states[1][channels][0]), errors);
+    wgmma_commit();
+    rows(previous).write_gradients(scratch.sums);
+    rows(work).fetch_keys();
+    cp_async_commit();
+    const float a_log = a_log_of(p, work.head);
+    const float bias[2] = {bias_of(p, work.head, Place{}.channel(0)),
+                           bias_of(p, work.head, Place{}.channel(1))};
+    rows(work).write_dv();
+    Descent<T> descent(reads, writes, shared);
+    descent.find_overlaps();
+    if (finder()) next.find(p, scratch, tensors, int64_t{work.item} + gridDim.x);
+    await(scores, reads, writes);
+    cp_async_wait<0>();
+    if (work.tokens.length() == 0) return;
+    __syncthreads();  // q, k and g are here, and the first products' operands are free
+
+    publish<T>(scores, shared);
+    const HeadGate gate(p, a_log);
+    const auto strip = [&](int row) {
+      const float shift = gate.shift(row == 0 ? bias[0] : bias[1]);
+      return Strip<T>(p, tensors, work, shared, gate, shift, row);
+    };
+    descent.set_row(0, strip(0));
+    descent.set_row(1, strip(1));
+    fence_proxy_async();  // for the scores
+    descent.offer();
+    rows(next).fetch_values();
     __syncthreads();
 
-    // The first warpgroup's scores are dP, and the second's dN.
-    Values scores, states;
-    KeyGradients d;
-    const auto state = down(shared.states[0][group][0]), d_state = down(shared.states[1][group][0]);
-    const auto d_out = across(shared.d_out.halves[0]), updates = across(shared.updates.halves[0]);
-    const auto d_values = across(shared.d_values.halves[0]);
-    begin();
-    over_values<T>(scores, group == 0 ? d_out : d_values, updates);
-    over_values<T>(states, state, d_state);
-    over_values<T>(d.dq, state, d_out);
-    over_values<T>(d.ka, state, d_values);
-    over_values<T>(d.kb, d_state, updates);
-    wgmma_commit();
-    if (uniform(warp_index()) == 0) next.find(p, scratch, tensors, int64_t{work.item} + gridDim.x);
-    rows(work).activate();
-    await(scores, states, d.dq, d.ka, d.kb);
-    publish_scores<T>(scores, group, shared);
-    const float2 overlaps{diagonal(states, 0), diagonal(states, 1)};
-    __syncthreads();  // also, the first products' operands are free
+    descent.join_halves();
+    descent.template join<kPairs>(shared.between_pairs, [&] { rows(next).fetch_state(0); });
+    descent.template join<kRuns>(shared.between_runs, [&] { rows(next).fetch_state(1); });
+    cp_async_commit();
+    shared.halves_joined.wait(turn);
 
-    const float next_beta = fetch(next);
-    const float2 starts = first_gates<T>(d, overlaps, shared);
-    add_other_runs<T>(d, shared);
-    add_own_runs<T>(d, starts, shared);
-    publish_beta(next_beta);
-    rows(work).write_gradients(scratch.sums);
+    StripGradients gradients = descent.gradients(0);
+#pragma unroll 1
+    for (int row = 0; row < 2; ++row) {
+      strip(row).finish(gradients);
+      gradients = descent.gradients(1);
+    }
   }
 }
 

@@ -10,12 +10,13 @@ inline constexpr int kStateSize = kWidth * kWidth;
 inline constexpr int kBlockTokens = 16;  // a sweep's step
 inline constexpr int kChunkTokens = 64;  // the gradient kernel's unit of work
 
-TERCET_HOST_DEVICE Pieces blocks_of(const Inputs& p) { return {p.documents, kBlockTokens}; }
-
-// What prepare() writes for each block and head.
-inline constexpr int kRecordBytes = 16512;
-
-void prepare(const Inputs& p, std::byte* records, bool reverse_too, const Launch& launch);
+// What the reverse sweep has found out about one head of a token.
+struct alignas(16) TokenScales {
+  float q_inverse_norm;
+  float key;  // beta k_inverse_norm
+  float k_inverse_norm;
+  float beta;
+};
 
 // The states where two chunks meet, rounded to 16 bits, in the order of a sweep's registers.
 struct Checkpoints {
@@ -29,17 +30,15 @@ struct Checkpoints {
 };
 
 enum class Mode : uint8_t {
-  kOutput,   // carries S forwards; its results are the output
-  kForward,  // the same, with the errors R for results; it needs no queries
-  kReverse,  // carries dS backwards; its results are Y, the gradient of v before beta scales it
+  kOutput,      // carries S forwards; its results are the output
+  kForward,     // the same, with the errors R for results; it needs no queries
+  kReverse,     // carries dS backwards; its results are Y, the gradient of v before beta scales it
+  kTransition,  // carries S and the transition matrix M forwards, and has no results
 };
 
-// Documents may be cut into segments that different blocks sweep. That takes these passes.
-enum class Pass : uint8_t {
-  kSummary,     // what each segment by itself adds to the state at the next cut
-  kTransition,  // the matrix M of each segment between two cuts
-  kFinal,       // the sweep itself, from the true states
-};
+TERCET_HOST_DEVICE constexpr bool has_queries(Mode mode) {
+  return mode == Mode::kOutput || mode == Mode::kReverse;
+}
 
 // One run of a recurrence through every document and head. Each tensor is optional.
 struct Sweep {
@@ -49,36 +48,46 @@ struct Sweep {
   Checkpoints checkpoints;
   States start;  // where the sweep enters a document
   States end;
+  Rows scales;  // TokenScales; in reverse only
   bool from_identity = false;
-
-  Pass pass = Pass::kFinal;
   States cuts;  // with a cut between segments in place of each document
 };
 
-// Sweeps that share a launch.
-struct Sweeps {
-  static constexpr int kMost = 4;
-
-  Pieces segments;
-  std::byte* records = nullptr;  // from prepare(); if null, each sweep prepares its own blocks
-  int* joined = nullptr;  // for each cut: set if one segment leads from there to the next cut
-  int count = 0;
-  Sweep list[kMost] = {};
-
-  void add(const Sweep& sweep) { list[count++] = sweep; }
+// Documents may be cut into segments that different blocks sweep. That takes two passes.
+enum class Pass : uint8_t {
+  kFirst,   // sweeps the segment that opens a document, and summarises those between two cuts
+  kSecond,  // sweeps the others, from their true states
 };
 
-void sweep(const Inputs& p, const Sweeps& sweeps, const Launch& launch);
+struct Segments {
+  Pieces pieces;
+  States transitions;     // M of the segment that starts at each cut; a first pass finds them
+  int* joined = nullptr;  // for each cut: set if one segment leads from there to the next cut
+};
 
-// Turns the results of a summary pass, whose last sweep made the transitions, into true states.
-void chain(const Inputs& p, const Sweeps& summaries, const Launch& launch);
+// A first pass in the forward direction also finds the transitions, if those are present.
+void sweep(const Inputs& p, const Sweep& job, Pass pass, const Segments& segments,
+           const Launch& launch);
+
+// The sweeps of one call.
+struct Sweeps {
+  int count = 0;
+  Sweep list[3] = {};
+
+  void add(const Sweep& sweep) { list[count++] = sweep; }
+  Sweep* begin() { return list; }
+  Sweep* end() { return list + count; }
+};
+
+// Turns the summaries that first passes have left at the cuts into true states.
+void chain(const Inputs& p, const Sweeps& sweeps, const Segments& segments, const Launch& launch);
 
 // What the gradient kernel takes beside the caller's tensors. Y is in dv.
 struct GradientScratch {
   // A chunk's sums: the gradient of each channel's bias, then parts of a_log's.
   static constexpr int kSums = kWidth + 16;
 
-  Rows errors;
+  Rows errors, scales;
   Checkpoints states, d_states;
   Rows dq, dk;  // for each value head: the caller's own, unless heads are grouped
   float* sums;  // [chunks, heads, kSums], or null if the gate has no parameters

@@ -9,24 +9,24 @@
 namespace tercet::kda::sm90 {
 namespace {
 
-// Documents are cut into segments at the price of two more passes. This picks the length with the
-// least expected time, counted in the time that a prepared sweep takes for one chunk.
-int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
-  constexpr int kMostSegments = 32, kLaunchTime = 4, kLinkTime = 3, kLinkBlocks = 16;
-  const int chunks = std::max(ceil_div(p.documents.tokens.length, kChunkTokens), 1);
-  const auto waves = [&](int64_t blocks_per_head, int rows) {
-    return ceil_div<int64_t>(blocks_per_head * rows * p.heads, multiprocessors);
+// A sweep keeps one SM busy for each head and document. With few of those, documents are cut into
+// segments at the price of a second pass. This picks the length with the least expected time,
+// counted in the time that a sweep takes for one chunk.
+int segment_tokens(const Inputs& p, int multiprocessors) {
+  constexpr int kMostSegments = 133, kFillTime = 2, kChainTime = 4;
+  const Tokens tokens = p.documents.tokens;
+  const int chunks = std::max(ceil_div(tokens.length, kChunkTokens), 1);
+  const auto pass_time = [&](int segments, int length) {
+    const int64_t blocks = int64_t{segments} * tokens.batch * p.heads;
+    return ceil_div<int64_t>(blocks, multiprocessors) * (length + kFillTime);
   };
-  const int batch = p.documents.tokens.batch;
   int best = chunks;
-  int64_t least = waves(sweeps, batch) * chunks;
-  for (int wanted = 2; wanted <= std::min(kMostSegments, chunks); ++wanted) {
+  int64_t least = pass_time(1, chunks);
+  const bool long_documents = tokens.count() / p.documents.count >= kChunkTokens;
+  for (int wanted = 3; long_documents && wanted <= std::min(kMostSegments, chunks); ++wanted) {
     const int length = ceil_div(chunks, wanted), segments = ceil_div(chunks, length);
-    const int64_t summaries = waves(sweeps * (segments - 1) + segments - 2, batch) * length;
-    const int64_t links = waves(sweeps * kLinkBlocks, batch) * (segments - 2) * kLinkTime;
-    const int64_t skips = waves(sweeps + 1, p.documents.count);
-    const int64_t time =
-        summaries + links + skips + waves(sweeps * segments, batch) * length + 2 * kLaunchTime;
+    // Documents that end early spread over the SMs by themselves, so the gain must be clear.
+    const int64_t time = 9 * pass_time(segments - 1, length) / 4 + kChainTime + segments / 2;
     if (time < least) {
       least = time;
       best = length;
@@ -35,61 +35,40 @@ int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
   return best * kChunkTokens;
 }
 
-// A sweep keeps one SM busy for each head. With few heads, all SMs first prepare its blocks, which
-// is most of its work, and then they share long documents out by segments.
-void run_with_few_heads(const Inputs& p, Sweeps sweeps, Launch& launch) {
-  sweeps.segments = {p.documents, segment_tokens(p, sweeps.count, launch.multiprocessors())};
-  sweeps.records = launch.take<std::byte>(int64_t{blocks_of(p).count()} * p.heads * kRecordBytes);
-  const int cuts = sweeps.segments.cuts();
+// Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
+void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
+  const int64_t items = int64_t{Checkpoints::chunks(p).count()} * p.heads;
+  if (items > std::numeric_limits<int32_t>::max()) {
+    throw Error("kda: sm90 must have under 2^31 heads over all chunks of 64 tokens, got " +
+                std::to_string(items));
+  }
+  if (sweeps.count == 0 || p.documents.count == 0) return;
+  Segments segments{{p.documents, segment_tokens(p, launch.multiprocessors())}};
+  const int cuts = segments.pieces.cuts();
   const auto take_states = [&] {
     const int64_t size = int64_t{p.heads} * kStateSize;
     return States{launch.take<float>(cuts * size), size, kStateSize, 1, kWidth};
   };
-  Sweeps summaries{sweeps.segments, sweeps.records, launch.take<int>(cuts)};
-  bool any_reverse = false;
-  for (int i = 0; i < sweeps.count; ++i) {
-    Sweep& own = sweeps.list[i];
-    own.cuts = take_states();
-    any_reverse |= own.mode == Mode::kReverse;
-    summaries.add({.mode = own.mode == Mode::kReverse ? Mode::kReverse : Mode::kForward,
-                   .values = own.values,
-                   .start = own.start,
-                   .from_identity = own.from_identity,
-                   .pass = Pass::kSummary,
-                   .cuts = own.cuts});
-  }
-  summaries.add({.mode = Mode::kForward, .pass = Pass::kTransition, .cuts = take_states()});
+  // Only a forward sweep finds the transitions.
+  const bool forward_first = sweeps.list[0].mode != Mode::kReverse;
+  const Sweep finder{.mode = Mode::kForward, .cuts = forward_first ? States{} : take_states()};
+  for (Sweep& own : sweeps) own.cuts = take_states();
+  segments.transitions = take_states();
+  segments.joined = launch.take<int>(cuts);
   if (launch.planning()) return;
 
-  prepare(p, sweeps.records, any_reverse, launch);
   if (cuts > 0) {
-    gpu::check(cudaMemsetAsync(summaries.joined, 0, cuts * sizeof(int),
+    gpu::check(cudaMemsetAsync(segments.joined, 0, cuts * sizeof(int),
                                static_cast<cudaStream_t>(launch.stream())));
-    sweep(p, summaries, launch);
-    chain(p, summaries, launch);
+    Segments wanted = segments;
+    if (!forward_first) sweep(p, finder, Pass::kFirst, wanted, launch);
+    for (const Sweep& own : sweeps) {
+      sweep(p, own, Pass::kFirst, wanted, launch);
+      wanted.transitions = {};
+    }
+    chain(p, sweeps, segments, launch);
   }
-  sweep(p, sweeps, launch);
-}
-
-// Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
-void run(const Inputs& p, const Sweeps& sweeps, Launch& launch) {
-  const Tokens tokens = p.documents.tokens;
-  const int64_t blocks = int64_t{blocks_of(p).count()} * p.heads;
-  if (blocks * Sweeps::kMost > std::numeric_limits<int32_t>::max()) {
-    throw Error("kda: sm90 must have under 2^29 heads over all blocks of 16 tokens, got " +
-                std::to_string(blocks));
-  }
-  if (sweeps.count == 0 || p.documents.count == 0) return;
-  const bool few_heads = 2 * int64_t{tokens.batch} * p.heads <= launch.multiprocessors();
-  const bool long_documents = tokens.count() / p.documents.count >= kChunkTokens;
-  if (few_heads && long_documents) return run_with_few_heads(p, sweeps, launch);
-
-  // Neighbouring SMs share an instruction cache, which holds the code of only one such sweep.
-  for (int i = 0; i < sweeps.count && !launch.planning(); ++i) {
-    Sweeps alone{{p.documents, std::max(tokens.length, 1)}};
-    alone.add(sweeps.list[i]);
-    sweep(p, alone, launch);
-  }
+  for (const Sweep& own : sweeps) sweep(p, own, Pass::kSecond, segments, launch);
 }
 
 // A 16-bit vector for each token and value head.
@@ -97,6 +76,12 @@ Rows take_rows(const Inputs& p, Launch& launch) {
   const int64_t token_size = int64_t{p.heads} * kWidth;
   return {launch.take<uint16_t>(p.documents.tokens.count() * token_size),
           p.documents.tokens.length * token_size, token_size, kWidth};
+}
+
+Rows take_scales(const Inputs& p, Launch& launch) {
+  const Tokens tokens = p.documents.tokens;
+  return {launch.take<TokenScales>(int64_t{tokens.count()} * p.heads),
+          int64_t{tokens.length} * p.heads, 1, tokens.length};
 }
 
 Checkpoints take_checkpoints(const Inputs& p, Launch& launch) {
@@ -130,6 +115,7 @@ void backward_sm90(const BackwardParams& p, Launch& launch) {
   const int64_t items = int64_t{Checkpoints::chunks(p).count()} * p.heads;
   const GradientScratch scratch{
       .errors = take_rows(p, launch),
+      .scales = take_scales(p, launch),
       .states = take_checkpoints(p, launch),
       .d_states = take_checkpoints(p, launch),
       .dq = grouped ? take_rows(p, launch) : p.dq,
@@ -137,8 +123,8 @@ void backward_sm90(const BackwardParams& p, Launch& launch) {
       .sums = p.a_log || p.dt_bias ? launch.take<float>(items * GradientScratch::kSums) : nullptr,
   };
   Sweeps sweeps;
-  sweeps.add({Mode::kReverse, p.d_out, p.dv, scratch.d_states, p.d_final, p.d_initial});
   sweeps.add({Mode::kForward, p.v, scratch.errors, scratch.states, p.initial});
+  sweeps.add({Mode::kReverse, p.d_out, p.dv, scratch.d_states, p.d_final, p.d_initial, scratch.scales});
   run(p, sweeps, launch);
   if (launch.planning()) return;
   gradients(p, scratch, launch);

@@ -16,19 +16,19 @@ constexpr int kChainThreads = kWidth * kChainColumns;
 // eight columns of one head's state. Eight lanes share a row's products, and end with a column
 // each.
 __global__ void __launch_bounds__(kChainThreads)
-    chain_segments(const __grid_constant__ Sweeps sweeps, int heads) {
+    chain_segments(const __grid_constant__ Sweeps sweeps, const __grid_constant__ Segments segments, int heads) {
   alignas(16) __shared__ float entering[kWidth][kChainColumns + 4];
   const int row = thread_index() / kChainColumns, own = thread_index() % kChainColumns;
   const int column = block_index() % kChainParts * kChainColumns + own;
   const int head = block_index() / kChainParts % heads, rest = block_index() / kChainParts / heads;
-  const Sweep& sweep = sweeps.list[rest % (sweeps.count - 1)];
-  const States& transitions = sweeps.list[sweeps.count - 1].cuts;
+  const Sweep& sweep = sweeps.list[rest % sweeps.count];
+  const States& transitions = segments.transitions;
   const bool reverse = sweep.mode == Mode::kReverse;
-  const int cuts = sweeps.segments.cuts() / sweeps.segments.documents.tokens.batch;
+  const int cuts = segments.pieces.cuts() / segments.pieces.documents.tokens.batch;
 
   for (int step = 0; step < cuts - 1; ++step) {
-    const int cut = rest / (sweeps.count - 1) * cuts + (reverse ? cuts - 2 - step : step);
-    if (sweeps.joined[cut] == 0) continue;
+    const int cut = rest / sweeps.count * cuts + (reverse ? cuts - 2 - step : step);
+    if (segments.joined[cut] == 0) continue;
     Floats<kWidth / kChainColumns> weights;
     const float* first = &transitions.at(cut, head, reverse ? own : row, reverse ? row : own);
     weights.transform([&](float /*old*/, int i) {  // M's columns are contiguous
@@ -101,9 +101,9 @@ __global__ void __launch_bounds__(kSumWarps* kWarpThreads)
 
 }  // namespace
 
-void chain(const Inputs& p, const Sweeps& summaries, const Launch& launch) {
-  const int64_t states = int64_t{p.documents.tokens.batch} * (summaries.count - 1) * p.heads;
-  gpu::enqueue(launch, chain_segments, {states * kChainParts, kChainThreads}, summaries, p.heads);
+void chain(const Inputs& p, const Sweeps& sweeps, const Segments& segments, const Launch& launch) {
+  const int64_t states = int64_t{p.documents.tokens.batch} * sweeps.count * p.heads;
+  gpu::enqueue(launch, chain_segments, {states * kChainParts, kChainThreads}, sweeps, segments, p.heads);
 }
 
 void sum_gradients(const BackwardParams& p, const GradientScratch& scratch, const Launch& launch) {

@@ -6,164 +6,165 @@
 //
 // A block takes one head of one segment of a document. Nothing but the results goes to memory.
 //
-//   8 preparing warps    each owns a stage: loads 16 tokens, prepares their      112 registers
-//                        factors, and later writes their results
-//   2 x carrier          holds 64 value channels of the transposed state         144
-//
-// With few heads, prepare.cu has made the factors on all SMs, and those warps only copy them.
+//   8 feeding warps   take steps in turn (feed.cuh)                    112 registers, or 80
+//   2 x carrier       holds 64 value channels of the transposed state  144, or 176 with M beside it
 //
 // With values on the rows, each product's result is the next one's left operand, so a carrier's
 // step needs no barrier and stays in registers. Operands of products are rounded to 16 bits.
 #include "cuda/launch.cuh"
-#include "kda/sm90/stage.cuh"
+#include "kda/sm90/feed.cuh"
 
 namespace tercet::kda::sm90 {
 namespace {
 
 using namespace gpu;
 
-constexpr int kThreads = 4 * kWarpgroupThreads;
+constexpr int kThreads = kCarrierThreads + kFeeders * kWarpThreads;
 constexpr int kLaunchRegisters = 128;
-constexpr int kCarrierThreads = 2 * kWarpgroupThreads;
 
-// What one block does.
-struct Job {
-  const Sweep& sweep;
-  int head;
-  Piece segment;
-  int edges = int{segment.first} + 2 * int{segment.last};
-
-  TERCET_DEVICE Job(const Inputs& p, const Sweeps& sweeps)
-      : sweep(sweeps.list[block_index() % sweeps.count]),
-        head(block_index() / sweeps.count % p.heads),
-        segment(sweeps.segments[block_index() / sweeps.count / p.heads]) {}
-
-  [[nodiscard]] TERCET_DEVICE bool reverse() const { return sweep.mode == Mode::kReverse; }
-  [[nodiscard]] TERCET_DEVICE bool opens() const { return (edges >> int{reverse()} & 1) != 0; }
-  [[nodiscard]] TERCET_DEVICE bool closes() const { return (edges << int{reverse()} & 2) != 0; }
-  [[nodiscard]] TERCET_DEVICE int steps() const {
-    return ceil_div(segment.span.length(), kBlockTokens);
-  }
-
-  [[nodiscard]] TERCET_DEVICE bool needed() const {
-    if (!segment) return false;
-    if (sweep.pass == Pass::kFinal) return closes() || sweep.results;
-    return !closes() && (sweep.pass == Pass::kSummary || !opens());
-  }
-
-  // The cut at which the sweep enters or leaves the segment.
-  [[nodiscard]] TERCET_DEVICE int cut(const Sweeps& sweeps, bool leaving) const {
-    return sweeps.segments.cut_at(segment.span[leaving == reverse() ? 0 : segment.span.length()]);
-  }
-
-  [[nodiscard]] TERCET_DEVICE Span tokens(int step, bool backwards) const {
-    const Span& all = segment.span;
-    const int start = all.start + (backwards ? steps() - 1 - step : step) * kBlockTokens;
-    return {all.batch, start, min(start + kBlockTokens, all.end)};
-  }
-};
-
-// A warp's turns at its stage: fill(stage, tokens) puts a block's factors there.
-template <class T, class Fill>
-TERCET_DEVICE void feed(const Job& job, bool reverse, Stages<T>& stages, Fill fill) {
-  const int own = uniform(warp_index() % kStages);
-  Stage<T>& stage = stages.at[own];
-  for (int step = own; step < job.steps(); step += kStages) {
-    const Span tokens = job.tokens(step, reverse);
-    load_tile(stage, kValues, job.sweep.values, tokens, job.head);
-    fill(stage, tokens);
-    fence_proxy_async();
-    stage.full.arrive();
-
-    stage.empty.wait(step / kStages);
-    for_each_piece<T>(job.sweep.results, tokens, job.head,
-                      [&](int token, int index, T* to, bool live) {
-                        const uint4 bits = stage.octet(kValues, token, index);
-                        if (live) *reinterpret_cast<uint4*>(to) = bits;
-                      });
-  }
-}
-
-// A carrier's rows of the transposed state.
+// A carrier's rows of a transposed state.
 struct State {
   Accumulator<kWidth> values;
 
+  // Calls visit(element in memory, own element).
   template <class Visit>
-  TERCET_DEVICE void for_each(Visit visit) {
+  TERCET_DEVICE void for_each_in(const States& states, int index, int head, Visit visit) {
+    const int thread = fresh_thread(), lane = thread % kWarpThreads;
+    const int64_t key_stride = states.key_stride, row_stride = 8 * states.value_stride;
+    float* first = &states.at(index, head, fragment_column(lane, 0),
+                              thread / kWarpThreads * 16 + fragment_row(lane, 0));
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      const int value = warp_index() * 16 + fragment_row(lane_index(), i);
-      visit(fragment_column(lane_index(), i), value, values[i]);
+      visit(first[i % 2 * key_stride + own_row(i) * row_stride], values[i]);
+      if (i % 4 == 3) first += 8 * key_stride;
     }
   }
 
-  TERCET_DEVICE void enter(const Sweeps& sweeps, const Job& job) {
-    const Sweep& sweep = job.sweep;
-    const bool continues = sweep.pass == Pass::kFinal && !job.opens();
-    const bool identity = sweep.pass == Pass::kTransition || (job.opens() && sweep.from_identity);
-    if (continues || (job.opens() && sweep.start)) {
-      const States& from = continues ? sweep.cuts : sweep.start;
-      const int index = continues ? job.cut(sweeps, false) : job.segment.document;
-      for_each([&](int key, int value, float& x) { x = from.at(index, job.head, key, value); });
-    } else {
-      for_each([&](int key, int value, float& x) { x = identity && key == value ? 1 : 0; });
-    }
-  }
-
-  TERCET_DEVICE void leave(const Sweeps& sweeps, const Job& job) {
-    const Sweep& sweep = job.sweep;
-    const bool final = sweep.pass == Pass::kFinal;
-    if (final && !(job.closes() && sweep.end)) return;
-    const States& to = final ? sweep.end : sweep.cuts;
-    const int index = final ? job.segment.document : job.cut(sweeps, sweep.pass == Pass::kSummary);
-    for_each([&](int key, int value, float x) { to.at(index, job.head, key, value) = x; });
-    if (sweep.pass == Pass::kTransition && job.head == 0 && thread_index() == 0)
-      sweeps.joined[index] = 1;
-  }
-
-  TERCET_DEVICE void decay(const float (&factors)[kWidth]) {
+  TERCET_DEVICE void set_diagonal(float x) {
+    const int thread = fresh_thread(), lane = thread % kWarpThreads;
+    const int offset = thread / kWarpThreads * 16 + fragment_row(lane, 0) - fragment_column(lane, 0);
 #pragma unroll
-    for (int piece = 0; piece < kWidth / 16; ++piece) {
-      const float4 own = reinterpret_cast<const float4*>(factors)[4 * piece + lane_index() % 4];
-      const float columns[4] = {own.x, own.y, own.z, own.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[8 * piece + i] *= columns[own_column(i)];
+    for (int i = 0; i < kWidth / 2; ++i) {
+      values[i] = fragment_column(0, i) - fragment_row(0, i) == offset ? x : 0;
     }
+  }
+
+  TERCET_DEVICE void store(const States& to, int index, int head) {
+    for_each_in(to, index, head, [](float& stored, float own) { stored = own; });
+  }
+
+  TERCET_DEVICE void enter(const Job& job) {
+    const Sweep& sweep = job.sweep;
+    if (job.summarises() || (job.opens() && !sweep.start)) {
+      return set_diagonal(job.opens() && sweep.from_identity ? 1 : 0);
+    }
+    const States& from = job.opens() ? sweep.start : sweep.cuts;
+    const int index = job.opens() ? job.segment.document : job.cut(false);
+    for_each_in(from, index, job.head, [](float stored, float& own) { own = stored; });
+  }
+
+  TERCET_DEVICE void leave(const Job& job) {
+    const bool to_cut = job.pass == Pass::kFirst;
+    if (!to_cut && !(job.closes() && job.sweep.end)) return;
+    store(to_cut ? job.sweep.cuts : job.sweep.end, to_cut ? job.cut(true) : job.segment.document,
+          job.head);
+  }
+
+  // Decays 16 keys.
+  template <class T>
+  TERCET_DEVICE void decay(const Stage<T>& stage, int piece) {
+    const Quartet own = load_floats<4>(stage.block_decay + 16 * piece + lane_index() % 4 * 4);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[8 * piece + i] *= own[own_column(i)];
+  }
+
+  template <class T>
+  TERCET_DEVICE void decay(const Stage<T>& stage) {
+#pragma unroll
+    for (int piece = 0; piece < kWidth / 16; ++piece) decay(stage, piece);
   }
 };
 
-// Keeps the state if this step enters a chunk from within its document.
-template <Mode kMode>
-TERCET_DEVICE void keep(const Inputs& p, const Job& job, int step,
-                        const RegisterPanel (&state)[2]) {
-  const Span tokens = job.tokens(step, kMode == Mode::kReverse);
-  const int row = kMode == Mode::kReverse ? tokens.end : tokens.start;
-  const bool at_cut = step == 0 ? !job.opens() : (row - job.segment.span.start) % kChunkTokens == 0;
-  if (!at_cut || !job.sweep.checkpoints.pairs) return;
-  uint32_t* to = job.sweep.checkpoints.before(p, {tokens.batch, row}, job.head);
-  to += warp_index() * 32 * kWarpThreads + lane_index();
+// Keeps the state wherever the sweep enters a chunk from within its document.
+template <bool kReverse>
+class Keeper {
+ public:
+  TERCET_DEVICE Keeper(const Inputs& p, const Job& job)
+      : stride_((kReverse ? -p.heads : p.heads) * int64_t{kStateSize / 2}) {
+    if (!job.sweep.checkpoints.pairs || job.summarises()) return;
+    next_step_ = kReverse ? job.steps() % kChunkSteps : 0;
+    if (next_step_ == 0 && job.opens()) next_step_ = kChunkSteps;
+    if (next_step_ >= job.steps()) return;
+    const Span tokens = job.tokens(next_step_, kReverse);
+    to_ = job.sweep.checkpoints.before(p, tokens[kReverse ? kBlockTokens : 0], job.head);
+    to_ += warp_index() * 32 * kWarpThreads + lane_index();
+  }
+
+  TERCET_DEVICE void offer(int step, const RegisterPanel (&state)[2]) {
+    if (step != next_step_) return;
 #pragma unroll
-  for (int i = 0; i < 32; ++i) to[i * kWarpThreads] = state[i / 16].steps[i / 4 % 4].pairs[i % 4];
+    for (int i = 0; i < 32; ++i) to_[i * kWarpThreads] = state[i / 16].steps[i / 4 % 4].pairs[i % 4];
+    to_ += stride_;
+    next_step_ += kChunkSteps;
+  }
+
+ private:
+  static constexpr int kChunkSteps = kChunkTokens / kBlockTokens;
+
+  int64_t stride_;
+  int next_step_ = -1;
+  uint32_t* to_ = nullptr;
+};
+
+template <class T>
+TERCET_DEVICE uint32_t values_address(const Stage<T>& stage) {
+  return RegisterPanel::address<true>(stage.tiles[warp_index() / 4], kValues);
 }
 
-// d += a b, for a warp's 16 x 16 result.
+// read = values - read
 template <class T>
-TERCET_DEVICE void multiply_square(float* d, const Fragment& a, const Fragment& b) {
-  mma<T>(d, a, b.pairs[0], b.pairs[2]);
-  mma<T>(d + 4, a, b.pairs[1], b.pairs[3]);
+TERCET_DEVICE void subtract_from(const Fragment& values, float* read) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 v = unpack<T>(values.pairs[i]);
+    read[2 * i] = v.x - read[2 * i];
+    read[2 * i + 1] = v.y - read[2 * i + 1];
+  }
+}
+
+// A step's R or Y, and the same times beta or -beta, which is what the state is given.
+struct Solution {
+  Fragment results, update;
+};
+
+template <class T, Mode kMode>
+TERCET_DEVICE Solution solve(const Stage<T>& stage, const float* given) {
+  constexpr bool kReverse = kMode == Mode::kReverse;
+  float solved[8] = {};
+  multiply_square<T>(solved, round_fragment<T>(given),
+                     stage.inverse.template fragment<!kReverse>());
+  const Fragment results = round_fragment<T>(solved);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float beta = stage.beta[fragment_column(lane_index(), i)];
+    solved[i] *= kReverse ? -beta : beta;
+  }
+  return {results, round_fragment<T>(solved)};
 }
 
 template <class T, Mode kMode>
-TERCET_DEVICE void carry(const Inputs& p, const Job& job, Stages<T>& stages, State& state) {
+TERCET_DEVICE void carry(const Inputs& p, const Job& job, SweepStorage<T>& shared, State& state) {
   constexpr bool kReverse = kMode == Mode::kReverse, kOutput = kMode == Mode::kOutput;
-  const int steps = job.steps();
+  const int steps = uniform(job.steps());
+  Keeper<kReverse> keeper(p, job);
+  Cursor<kStages> cursor;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    Stage<T>& stage = stages.at[step % kStages];
+  for (int step = 0; step < steps; ++step, ++cursor) {
+    Stage<T>& stage = shared.stages[cursor.index];
     RegisterPanel rounded[2] = {RegisterPanel::round<T>(state.values),
                                 RegisterPanel::round<T>(state.values + 32)};
-    if (!kOutput) keep<kMode>(p, job, step, rounded);
-    stage.full.wait(step / kStages);
+    if (!kOutput) keeper.offer(step, rounded);
+    stage.full.wait(cursor.phase);
 
     // What the state holds for the keys, and after those for the queries.
     Accumulator<kOutput ? 32 : 16> read;
@@ -172,37 +173,17 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, Stages<T>& stages, Sta
     multiply<T, Into::kReplace>(read, rounded[0], readers);
     multiply<T>(read, rounded[1], readers + 1);
     wgmma_commit();
-    if (!kReverse) state.decay(stage.block_decay);
+    if (kOutput) state.decay(stage);
     await(read);
-    if (kReverse) state.decay(stage.block_decay);  // ptxas would add a wait if it came earlier
+    if (!kOutput) state.decay(stage);  // ptxas would add a wait if it came earlier
 
-    const uint32_t place = RegisterPanel::address<true>(stage.tiles[warp_index() / 4], kValues);
-    Fragment values = ldmatrix<true>(place);
+    Fragment values = ldmatrix<true>(values_address(stage));
     if constexpr (kReverse) {
       multiply_square<T>(read, values, stage.scores.template fragment<true>());
     } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 v = unpack<T>(values.pairs[i]);
-        read[2 * i] = v.x - read[2 * i];
-        read[2 * i + 1] = v.y - read[2 * i + 1];
-      }
+      subtract_from<T>(values, read);
     }
-    float solved[8] = {}, weighted[8];
-    multiply_square<T>(solved, round_fragment<T>(read),
-                       stage.inverse.template fragment<!kReverse>());
-    const Fragment results = round_fragment<T>(solved);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      // The gradient kernel scales the rounded results, and must find what the state was given.
-      const float2 kept = unpack<T>(results.pairs[i / 2]);
-      const float beta = stage.beta[fragment_column(lane_index(), i)];
-      weighted[i] = (kOutput      ? solved[i]
-                     : i % 2 == 0 ? kept.x
-                                  : kept.y) *
-                    (kReverse ? -beta : beta);
-    }
-    Fragment update = round_fragment<T>(weighted);
+    auto [results, update] = solve<T, kMode>(stage, read);
     if constexpr (kOutput)
       multiply_square<T>(read + 8, update, stage.scores.template fragment<false>());
 
@@ -211,74 +192,98 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, Stages<T>& stages, Sta
     if (kReverse) wgmma<T, true, true>(state.values, values, tiles.step(kQueries));
     wgmma<T, true, true>(state.values, update, tiles.step(kReverse ? kKeys : kEndKeys));
     wgmma_commit();
-    stmatrix<true>(place, kOutput ? round_fragment<T>(read + 8) : results);
+    stmatrix<true>(values_address(stage), kOutput ? round_fragment<T>(read + 8) : results);
     await(state.values);
     stage.empty.arrive();
   }
 }
 
-template <class Function>
-TERCET_DEVICE void with_mode(Mode mode, Function function) {
-  if (mode == Mode::kOutput) {
-    function.template operator()<Mode::kOutput>();
-  } else if (mode == Mode::kForward) {
-    function.template operator()<Mode::kForward>();
+// M is a second state, from the identity and without values. There are no registers for rounded
+// copies of both, so the keys read them piece by piece, with the warp's own products.
+template <class T>
+TERCET_DEVICE void summarise(const Job& job, SweepStorage<T>& shared) {
+  State state, transition;
+  state.set_diagonal(0);
+  transition.set_diagonal(1);
+  const int steps = uniform(job.steps());
+  Cursor<kStages> cursor;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ++cursor) {
+    Stage<T>& stage = shared.stages[cursor.index];
+    stage.full.wait(cursor.phase);
+    float read[2][8] = {};
+    const int lane = fresh_lane();
+#pragma unroll
+    for (int piece = 0; piece < kWidth / 16; ++piece) {
+      const Fragment keys =
+          ldmatrix(shared_address(&stage.octet(kKeys, lane % 16, 2 * piece | lane / 16)));
+      multiply_square<T>(read[0], round_fragment<T>(state.values + 8 * piece), keys);
+      multiply_square<T>(read[1], round_fragment<T>(transition.values + 8 * piece), keys);
+      state.decay(stage, piece);
+      transition.decay(stage, piece);
+    }
+    subtract_from<T>(ldmatrix<true>(values_address(stage)), read[0]);
+    subtract_from<T>({}, read[1]);
+    Fragment updates[2] = {solve<T, Mode::kForward>(stage, read[0]).update,
+                           solve<T, Mode::kForward>(stage, read[1]).update};
+    const uint32_t end_keys = down(stage.tiles[0]).step(kEndKeys);
+    begin(state.values, transition.values, updates[0].pairs, updates[1].pairs);
+    wgmma<T, true, true>(state.values, updates[0], end_keys);
+    wgmma<T, true, true>(transition.values, updates[1], end_keys);
+    finish(state.values, transition.values);
+    stage.empty.arrive();
+  }
+  state.store(job.sweep.cuts, job.cut(true), job.head);
+  transition.store(job.segments.transitions, job.cut(false), job.head);
+  if (job.head == 0 && thread_index() == 0) job.segments.joined[job.cut(false)] = 1;
+}
+
+template <class T, Mode kMode>
+TERCET_DEVICE void take_roles(const Inputs& p, const Job& job, SweepStorage<T>& shared) {
+  constexpr int kCarrierRegisters = kMode == Mode::kTransition ? 168 : kMode == Mode::kOutput ? 144 : 136;
+  if (warpgroup_index() >= 2) {
+    setmaxnreg<2 * kLaunchRegisters - kCarrierRegisters, kLaunchRegisters>();
+    return Feeder<T, kMode>(p, job, shared).run();
+  }
+  setmaxnreg<kCarrierRegisters, kLaunchRegisters>();
+  if constexpr (kMode == Mode::kTransition) {
+    summarise(job, shared);
   } else {
-    function.template operator()<Mode::kReverse>();
+    State state;
+    state.enter(job);
+    carry<T, kMode>(p, job, shared, state);
+    state.leave(job);
   }
 }
 
-template <class T, bool kPrepared>
+template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    sweep_segment(const __grid_constant__ Inputs p, const __grid_constant__ Sweeps sweeps) {
-  constexpr int kCarrierRegisters = kPrepared ? 192 : 144;
-  const Job job(p, sweeps);
-  if (!job.needed()) return;
-  auto& stages = shared_storage<Stages<T>>();
-  if (thread_index() < kStages) {
-    stages.at[thread_index()].full.init(kWarpThreads);
-    stages.at[thread_index()].empty.init(kCarrierThreads);
-  }
-  if (!kPrepared) stages.clear_scores();
+    sweep_segment(const __grid_constant__ Inputs p, const __grid_constant__ Sweep sweep, Pass pass,
+                  const __grid_constant__ Segments segments) {
+  const int head = block_index() % p.heads;
+  const Share share{head, p.key_head(head), segments.pieces[block_index() / p.heads]};
+  if (!Job(sweep, segments, pass, share).needed()) return;
+  auto& shared = shared_storage<SweepStorage<T>>();
+  shared.init(p, share);
   __syncthreads();
 
-  if (warpgroup_index() < 2) {
-    setmaxnreg<kCarrierRegisters, kLaunchRegisters>();
-    State state;
-    state.enter(sweeps, job);
-    with_mode(job.sweep.mode, [&]<Mode kMode>() { carry<T, kMode>(p, job, stages, state); });
-    state.leave(sweeps, job);
-    return;
-  }
-  setmaxnreg<2 * kLaunchRegisters - kCarrierRegisters, kLaunchRegisters>();
-  if constexpr (kPrepared) {
-    feed(job, job.reverse(), stages, [&](Stage<T>& stage, Span tokens) {
-      const int block = blocks_of(p).number_at(job.segment.document, tokens.start);
-      auto& record = Record<T>::of(p, sweeps.records, block, job.head);
-      const auto load = [](const uint4& from, uint4& to) {
-        cp_async(shared_address(&to), &from, 16);
-      };
-      record.for_tiles(stage, load);
-      record.for_small(job.reverse(), stage, load);
-      cp_async_commit();
-      cp_async_wait<0>();
-    });
-  } else {
-    with_mode(job.sweep.mode, [&]<Mode kMode>() {
-      const Preparer<T, kMode> preparer(p, job.head);
-      feed(job, kMode == Mode::kReverse, stages,
-           [&](Stage<T>& stage, Span tokens) { preparer.fill(stage, tokens); });
-    });
+  const Job job(sweep, segments, pass, shared.share);
+  switch (static_cast<Mode>(uniform(static_cast<int>(job.mode())))) {
+    case Mode::kOutput: return take_roles<T, Mode::kOutput>(p, job, shared);
+    case Mode::kForward: return take_roles<T, Mode::kForward>(p, job, shared);
+    case Mode::kReverse: return take_roles<T, Mode::kReverse>(p, job, shared);
+    case Mode::kTransition: return take_roles<T, Mode::kTransition>(p, job, shared);
   }
 }
 
 }  // namespace
 
-void sweep(const Inputs& p, const Sweeps& sweeps, const Launch& launch) {
-  const int64_t blocks = int64_t{sweeps.segments.count()} * p.heads * sweeps.count;
+void sweep(const Inputs& p, const Sweep& job, Pass pass, const Segments& segments,
+           const Launch& launch) {
+  const int64_t blocks = int64_t{segments.pieces.count()} * p.heads;
   gpu::with_half_type(p.dtype, [&]<class T>() {
-    gpu::enqueue(launch, sweeps.records ? sweep_segment<T, true> : sweep_segment<T, false>,
-                 {blocks, kThreads, sizeof(Stages<T>)}, p, sweeps);
+    gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(SweepStorage<T>)}, p, job,
+                 pass, segments);
   });
 }
 
