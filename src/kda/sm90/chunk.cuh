@@ -91,6 +91,7 @@ struct Work {
       kept[lane] =
           at_edge ? nullptr : states.before(p, chunk.span[lane * chunk.span.length()], own_head);
     }
+    if (lane < 2 && kept[lane]) gpu::prefetch_l2(kept[lane], kStateSize * 2);
     if (lane > 0) return;
     tokens = chunk.span;
     item = found;

@@ -1,4 +1,4 @@
-// The small passes around KDA's two Hopper kernels.
+// The ordered sums that follow KDA's gradient kernel.
 #include "cuda/launch.cuh"
 #include "kda/sm90/activations.cuh"
 #include "kda/sm90/kernels.h"
@@ -7,48 +7,6 @@ namespace tercet::kda::sm90 {
 namespace {
 
 using namespace gpu;
-
-constexpr int kChainColumns = 8;
-constexpr int kChainParts = kWidth / kChainColumns;
-constexpr int kChainThreads = kWidth * kChainColumns;
-
-// state[next cut] += M state[cut] along a batch row, in fp32; in reverse with M^T. A block takes
-// eight columns of one head's state. Eight lanes share a row's products, and end with a column
-// each.
-__global__ void __launch_bounds__(kChainThreads)
-    chain_segments(const __grid_constant__ Sweeps sweeps, const __grid_constant__ Segments segments, int heads) {
-  alignas(16) __shared__ float entering[kWidth][kChainColumns + 4];
-  const int row = thread_index() / kChainColumns, own = thread_index() % kChainColumns;
-  const int column = block_index() % kChainParts * kChainColumns + own;
-  const int head = block_index() / kChainParts % heads, rest = block_index() / kChainParts / heads;
-  const Sweep& sweep = sweeps.list[rest % sweeps.count];
-  const States& transitions = segments.transitions;
-  const bool reverse = sweep.mode == Mode::kReverse;
-  const int cuts = segments.pieces.cuts() / segments.pieces.documents.tokens.batch;
-
-  for (int step = 0; step < cuts - 1; ++step) {
-    const int cut = rest / sweeps.count * cuts + (reverse ? cuts - 2 - step : step);
-    if (segments.joined[cut] == 0) continue;
-    Floats<kWidth / kChainColumns> weights;
-    const float* first = &transitions.at(cut, head, reverse ? own : row, reverse ? row : own);
-    weights.transform([&](float /*old*/, int i) {  // M's columns are contiguous
-      return reverse ? first[i * kChainColumns] : first[i * kChainColumns * kWidth];
-    });
-    float& leaving = sweep.cuts.at(reverse ? cut : cut + 1, head, row, column);
-    const float added = leaving, given = sweep.cuts.at(reverse ? cut + 1 : cut, head, row, column);
-    __syncthreads();
-    entering[row][own] = given;
-    __syncthreads();
-    Octet sums;
-#pragma unroll
-    for (int i = 0; i < kWidth / kChainColumns; ++i) {
-      const Octet other = load_floats<kChainColumns>(entering[i * kChainColumns + own]);
-      sums.transform([&](float sum, int j) { return sum + weights[i] * other[j]; });
-    }
-    sum_and_spread<kChainColumns / 2, 1, kChainColumns>(sums.values);
-    leaving = added + sums[0];
-  }
-}
 
 // A warp takes one key head of a token: half of it dq, and half dk.
 template <class T>
@@ -100,11 +58,6 @@ __global__ void __launch_bounds__(kSumWarps* kWarpThreads)
 }
 
 }  // namespace
-
-void chain(const Inputs& p, const Sweeps& sweeps, const Segments& segments, const Launch& launch) {
-  const int64_t states = int64_t{p.documents.tokens.batch} * sweeps.count * p.heads;
-  gpu::enqueue(launch, chain_segments, {states * kChainParts, kChainThreads}, sweeps, segments, p.heads);
-}
 
 void sum_gradients(const BackwardParams& p, const GradientScratch& scratch, const Launch& launch) {
   if (p.heads != p.key_heads) {
