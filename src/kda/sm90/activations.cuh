@@ -28,7 +28,8 @@ class HeadGate {
   // The bias's share of x.
   [[nodiscard]] TERCET_DEVICE float shift(float bias) const { return slope() * bias; }
 
-  // Calls use(decay) with this kind's decay(g, shift, live), which is 1 for a token that is not live.
+  // Calls use(decay) with this kind's decay(g, shift, live), which is 1 for a token that is not
+  // live.
   template <class Use>
   TERCET_DEVICE void with_decay(Use use) const {
     const float slope = this->slope(), factor = this->factor();
@@ -100,7 +101,8 @@ TERCET_DEVICE uint32_t beta_bits(const Inputs& p, Token token, int head) {
 
 template <class T>
 TERCET_DEVICE float activate_beta(const Inputs& p, uint32_t bits) {
-  const float raw = p.beta_dtype == DType::kFloat32 ? __uint_as_float(bits) : gpu::unpack<T>(bits).x;
+  const float raw =
+      p.beta_dtype == DType::kFloat32 ? __uint_as_float(bits) : gpu::unpack<T>(bits).x;
   return p.beta_limit == 0 ? raw : p.beta_limit * gpu::rcp(1 + gpu::ex2(-raw * gpu::kLog2E));
 }
 

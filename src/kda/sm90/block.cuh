@@ -50,8 +50,12 @@ struct Stage {
   }
 };
 
-TERCET_DEVICE float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
-TERCET_DEVICE float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
+TERCET_DEVICE Quartet operator*(Quartet a, const Quartet& b) {
+  a.transform([&](float x, int i) { return x * b[i]; });
+  return a;
+}
+
+TERCET_DEVICE Quartet operator*(const Quartet& a, float b) { return a * Quartet{b, b, b, b}; }
 
 // Forward substitution in fp32, a lane to each column.
 template <bool kScalesRows, class T>
@@ -139,19 +143,6 @@ class BlockFactors {
     return raw;
   }
 
-  // A left operand whose first eight rows are the quads' first tokens. A sum over channels may take
-  // them in any order, so pair 2 i + own is the i-th pair of this lane's channels.
-  [[nodiscard]] TERCET_DEVICE gpu::Fragment load(Tile tile, int step) const {
-    if (tile == kQueries && !kHasQueries) return {};
-    const uint2 first = quartet(tile, step, 0), second = quartet(tile, step, 1);
-    return {first.x, second.x, first.y, second.y};
-  }
-
-  TERCET_DEVICE void store(Tile tile, int step, const gpu::Fragment& f) const {
-    quartet(tile, step, 0) = {f.pairs[0], f.pairs[2]};
-    quartet(tile, step, 1) = {f.pairs[1], f.pairs[3]};
-  }
-
   // The norms and the diagonal of P. Tensor cores find them exactly, without unpacking anything.
   TERCET_DEVICE void measure(const Inputs& p) {
     float kk[2][4] = {}, qq[2][4] = {}, qk[2][4] = {};
@@ -183,81 +174,74 @@ class BlockFactors {
       const float score = diagonal(qk[own] + 2 * own, lane_) * q_scale_[own] * k_scale_[own];
       if (lane_ % 4 > 0) continue;
       stage_.scores.at[token(own)][token(own)] = static_cast<T>(score);
-      if (kMode == Mode::kReverse) stage_.inverse_norms[token(own)] = {q_inverse_norm, k_scale_[own]};
+      if (kMode == Mode::kReverse)
+        stage_.inverse_norms[token(own)] = {q_inverse_norm, k_scale_[own]};
     }
   }
 
-  static TERCET_DEVICE uint32_t round(float2 x) { return gpu::pack<T>(x.x, x.y); }
+  static TERCET_DEVICE uint2 round(const Quartet& x) {
+    return {gpu::pack<T>(x[0], x[1]), gpu::pack<T>(x[2], x[3])};
+  }
+
+  // Each quad gives two rows of the left operand and one column of the right. A sum over channels
+  // may take them in any order.
+  static TERCET_DEVICE void add_product(float* sums, uint2 upper, uint2 lower, uint2 column) {
+    gpu::mma<T>(sums, {upper.x, lower.x, upper.y, lower.y}, column.x, column.y);
+  }
 
   // Replaces 16 channels of q and k by Qe, Ke and Kf, and adds their share of P and N.
   TERCET_DEVICE void scale_channels(int step, const Quartet (&decays)[2]) {
-    const gpu::Fragment k = load(kKeys, step), q = load(kQueries, step);
-    gpu::Fragment qe, ke, kf, queries[kLevels], keys[kLevels];
-    uint32_t earlier_keys[kLevels][2], first_keys[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto decay = [&](int own) {
-        return float2{decays[own][2 * i], decays[own][2 * i + 1]};
-      };
-      const auto query = [&](int own) {
-        return gpu::unpack<T>(q.pairs[2 * i + own]) * q_scale_[own];
-      };
-      const auto key = [&](int own) {
-        return gpu::unpack<T>(k.pairs[2 * i + own]) * k_scale_[own];
-      };
+    const auto given = [&](Tile tile, int own) {
+      return tile == kKeys || kHasQueries ? quartet(tile, step, own) : uint2{};
+    };
+    const auto scaled = [&](Tile tile, int own) {
+      return gpu::widen<T, 4>(given(tile, own)) * (tile == kKeys ? k_scale_[own] : q_scale_[own]);
+    };
 
-      // Decayed from the start of the quad's two tokens (in), or to their end (out).
-      float2 total = decay(0) * decay(1);
-      const float2 q_in[2] = {query(0) * decay(0), query(1) * total};
-      const float2 k_in[2] = {key(0) * decay(0), key(1) * total};
-      const float2 k_out[2] = {key(0) * decay(1), key(1)};
-      first_keys[i] = round(k_out[0]);
+    // Decayed from the start of the quad's two tokens (in), or to their end (out).
+    Quartet total = decays[0] * decays[1];
+    const Quartet q_in[2] = {scaled(kQueries, 0) * decays[0], scaled(kQueries, 1) * total};
+    const Quartet k_in[2] = {scaled(kKeys, 0) * decays[0], scaled(kKeys, 1) * total};
+    const Quartet k_out[2] = {scaled(kKeys, 0) * decays[1], scaled(kKeys, 1)};
+    add_product(neighbours_, given(kQueries, 1), given(kKeys, 1), round(k_out[0]));
 
-      // The decay over the quads before and after this one, in a group that doubles each level.
-      float2 before{1, 1}, after{1, 1};
-#pragma unroll
-      for (int level = 0; level < kLevels; ++level) {
-        const int bit = 4 << level;
-        const bool later = (lane_ & bit) != 0;
-        const auto times = [level](float2 x, float2 factor) {
-          return level == 0 ? round(x) : gpu::multiply_pairs<T>(round(x), round(factor));
-        };
-#pragma unroll
-        for (int own = 0; own < 2; ++own) {
-          queries[level].pairs[2 * i + own] = times(q_in[own], before);
-          keys[level].pairs[2 * i + own] = times(k_in[own], before);
-        }
-        // Eight columns suffice if each later quad stands in for its partner's second token.
-        const uint32_t second = __shfl_xor_sync(gpu::kAllLanes, times(k_out[1], after), bit);
-        earlier_keys[level][i] = later ? second : times(k_out[0], after);
-
-        const float2 other{__shfl_xor_sync(gpu::kAllLanes, total.x, bit),
-                           __shfl_xor_sync(gpu::kAllLanes, total.y, bit)};
-        before = later ? before * other : before;
-        after = later ? after : after * other;
-        total = total * other;
-      }
-#pragma unroll
-      for (int own = 0; own < 2; ++own) {
-        qe.pairs[2 * i + own] = round(q_in[own] * before);
-        ke.pairs[2 * i + own] = round(k_in[own] * before);
-        kf.pairs[2 * i + own] = round(k_out[own] * after);
-      }
-      float* place = stage_.block_decay + 16 * step + Stage<T>::decay_position(channel(0));
-      if (quad() == 0) *reinterpret_cast<float2*>(place + 4 * i) = total;
-    }
-
-    const gpu::Fragment second_tokens{q.pairs[1], k.pairs[1], q.pairs[3], k.pairs[3]};
-    gpu::mma<T>(neighbours_, second_tokens, first_keys[0], first_keys[1]);
+    // The decay over the quads before and after this one, in a group that doubles each level.
+    Quartet before{1, 1, 1, 1}, after = before;
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
-      const uint32_t* right = earlier_keys[level];
-      if (kHasQueries) gpu::mma<T>(scores_[level], queries[level], right[0], right[1]);
-      gpu::mma<T>(overlaps_[level], keys[level], right[0], right[1]);
+      const int bit = 4 << level;
+      const bool later = (lane_ & bit) != 0;
+      const auto partner = [bit](auto x) { return __shfl_xor_sync(gpu::kAllLanes, x, bit); };
+      const auto times = [level](const Quartet& x, const Quartet& factor) {
+        const uint2 a = round(x), b = round(factor);
+        if (level == 0) return a;
+        return uint2{gpu::multiply_pairs<T>(a.x, b.x), gpu::multiply_pairs<T>(a.y, b.y)};
+      };
+      // Eight columns suffice if each later quad stands in for its partner's second token.
+      const uint2 first = times(k_out[0], after), second = times(k_out[1], after);
+      const uint2 seconds{partner(second.x), partner(second.y)};
+      const uint2 earlier{later ? seconds.x : first.x, later ? seconds.y : first.y};
+      add_product(overlaps_[level], times(k_in[0], before), times(k_in[1], before), earlier);
+      if (kHasQueries) {
+        add_product(scores_[level], times(q_in[0], before), times(q_in[1], before), earlier);
+      }
+
+      Quartet other = total;
+      other.transform([&](float x, int /*i*/) { return partner(x); });
+      before.transform([&](float x, int i) { return later ? x * other[i] : x; });
+      after.transform([&](float x, int i) { return later ? x : x * other[i]; });
+      total = total * other;
     }
-    if (kHasQueries) store(kQueries, step, qe);
-    store(kKeys, step, ke);
-    store(kEndKeys, step, kf);
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      if (kHasQueries) quartet(kQueries, step, own) = round(q_in[own] * before);
+      quartet(kKeys, step, own) = round(k_in[own] * before);
+      quartet(kEndKeys, step, own) = round(k_out[own] * after);
+    }
+    if (quad() > 0) return;
+    float* place = stage_.block_decay + 16 * step + Stage<T>::decay_position(channel(0));
+    *reinterpret_cast<float2*>(place) = {total[0], total[1]};
+    *reinterpret_cast<float2*>(place + 4) = {total[2], total[3]};
   }
 
   // Each level's products are right for the pairs of tokens that it parts.

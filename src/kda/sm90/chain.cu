@@ -26,7 +26,7 @@ TERCET_DEVICE float2& key_pair(const States& states, int cut, int head, int key,
   return *reinterpret_cast<float2*>(state + value * kWidth + key);
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 1)
     chain_segments(const __grid_constant__ Sweeps sweeps, const __grid_constant__ Segments segments,
                    int heads) {
   __shared__ Square<bf16> entering[2][kSquares];  // high and low, with values on the rows
@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // A quad's two rows of the product are neighbouring keys.
   const int own_key = lane_index() / 4 * 2, key = 16 * warp_index() + own_key;
-  const auto own_value = [](int i) { return fragment_column(lane_index(), i / 2 * 4 + i % 2); };
+  const auto place = [](int i) { return i / 2 * 4 + i % 2; };
+  const auto own_value = [&](int i) { return fragment_column(lane_index(), place(i)); };
   const auto state = [&](int cut, int i) -> float2& {
     return key_pair(sweep.cuts, cut, head, key, block_index() % kSquares * 16 + own_value(i));
   };
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int cut = rest / sweeps.count * cuts + (reverse ? cuts - 2 - step : step);
     if (segments.joined[cut] == 0) continue;
     const int from = reverse ? cut + 1 : cut, to = reverse ? cut : cut + 1;
-    float2 weights[2 * kSquares][2], given[4], added[4];
+    float2 weights[2 * kSquares][2], given[4];
+    float sums[8];
 #pragma unroll
     for (int i = 0; i < 2 * kSquares; ++i) {
       const int inner = fragment_column(lane_index(), 4 * i);
@@ -57,25 +59,27 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       given[i] = state(from, i);
-      added[i] = state(to, i);
+      const float2 summary = state(to, i);
+      sums[place(i)] = summary.x;
+      sums[place(i) + 2] = summary.y;
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto place = [&](int part) -> uint32_t& {
+      const auto staged = [&](int part) -> uint32_t& {
         return reinterpret_cast<uint32_t&>(entering[part][warp_index()].at[own_value(i)][own_key]);
       };
-      split(given[i].x, given[i].y, place(0), place(1));
+      split(given[i].x, given[i].y, staged(0), staged(1));
     }
     __syncthreads();
 
-    float sums[8] = {};
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       Fragment high, low;
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
-        const float2 first = weights[2 * square + i / 2][0], second = weights[2 * square + i / 2][1];
+        const float2 first = weights[2 * square + i / 2][0],
+                     second = weights[2 * square + i / 2][1];
         split(first.x, reverse ? first.y : second.x, high.pairs[i], low.pairs[i]);
         split(reverse ? second.x : first.y, second.y, high.pairs[i + 1], low.pairs[i + 1]);
       }
@@ -85,10 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       multiply_square<bf16>(sums, high, state_high);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* own = sums + i / 2 * 4 + i % 2;
-      state(to, i) = {added[i].x + own[0], added[i].y + own[2]};
-    }
+    for (int i = 0; i < 4; ++i) state(to, i) = {sums[place(i)], sums[place(i) + 2]};
   }
 }
 

@@ -197,7 +197,8 @@ class ChunkRows {
     through_norm(kDk, shared_.k, shared_.results[1], own_scales.k_inverse_norm, own_scales.key);
     if (!wide_gates()) write(kDg, [&](int half) { return own(shared_.g)[half * kHalfStride]; });
     if (index() == 0 && exists()) write_d_beta(own_scales.beta);
-    if (sums && thread_ < kWidth && length_ > 0) write_sums(sums + int64_t{work_.item} * GradientScratch::kSums);
+    if (sums && thread_ < kWidth && length_ > 0)
+      write_sums(sums + int64_t{work_.item} * GradientScratch::kSums);
   }
 
  private:
@@ -222,7 +223,8 @@ class ChunkRows {
     return 32 * i + thread_ / 256 * 16 + thread_ % 16;
   }
   [[nodiscard]] TERCET_DEVICE uint4& state_piece(int end, int i) const {
-    uint4* first = &shared_.states[end][state_octet() / 8][0].chunk(state_value(0), state_octet() % 8);
+    uint4* first =
+        &shared_.states[end][state_octet() / 8][0].chunk(state_value(0), state_octet() % 8);
     return first[32 * i * gpu::kPanelRowBytes / sizeof(uint4)];
   }
 

@@ -52,7 +52,8 @@ class Feeder {
     for (; step < steps; step += kFeeders) {
       Stage<T>& stage = stage_of(step);
       gpu::cp_async_wait<0>();
-      if (const int lane = gpu::fresh_lane(); lane < kBlockTokens) stage.beta[lane] = activate_beta<T>(p_, beta);
+      if (const int lane = gpu::fresh_lane(); lane < kBlockTokens)
+        stage.beta[lane] = activate_beta<T>(p_, beta);
       __syncwarp();
       const BlockFactors<T, kMode> block(p_, gate, shared_.shifts, tokens(step).length(), stage);
       gpu::fence_proxy_async();

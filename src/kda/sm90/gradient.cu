@@ -8,8 +8,8 @@
 //   kb_j = F_j dS R_j + sum_i D_ij (dP_ij q_i - dN_ij k_i)        dk = kb - ka
 //
 // The sums run by Horner's rule, so that only decays are multiplied and no gate can overflow. The
-// chunk is halved three times. At each level the tensor cores add the pairs of tokens that it parts,
-// and strip.cuh does those within a run of 8 in fp32.
+// chunk is halved three times. At each level the tensor cores add the pairs of tokens that it
+// parts, and strip.cuh does those within a run of 8 in fp32.
 //
 // dg_t is the sum of the terms above, times their q or k, that pass token t's gate. Taken as a
 // difference of running sums it would drown in their rounding under strong decay. So each level
@@ -28,7 +28,7 @@ namespace {
 using namespace gpu;
 
 using Reads = Accumulator<2 * kHalfTokens>;  // dq, then ka
-using Writes = Accumulator<kHalfTokens>;  // kb
+using Writes = Accumulator<kHalfTokens>;     // kb
 
 // Each level joins two groups of tokens.
 enum Level : uint8_t { kRuns, kPairs, kHalves };
@@ -294,11 +294,11 @@ class Descent {
     return either.row(row).dot(sums) + (later ? through_keys : 0);
   }
 
-  Reads& reads_;  // from the start of the thread's group
+  Reads& reads_;    // from the start of the thread's group
   Writes& writes_;  // from its end
   ChunkStorage& shared_;
-  float passing_[2];  // the terms of dg that pass over all of it
-  RunOperand<T> qe_, ke_, kf_;          // q and -k from the start of the run, and k to its end
+  float passing_[2];            // the terms of dg that pass over all of it
+  RunOperand<T> qe_, ke_, kf_;  // q and -k from the start of the run, and k to its end
   float run_decay_[2], sibling_decay_[2][2];
 };
 
@@ -321,7 +321,9 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
   cp_async_commit();
 
   for (int turn = 0;; ++turn) {
-    const auto slot = [&](unsigned ahead) -> Work& { return shared.work[(turn + ahead) % kWorkSlots]; };
+    const auto slot = [&](unsigned ahead) -> Work& {
+      return shared.work[(turn + ahead) % kWorkSlots];
+    };
     Work &work = slot(0), &next = slot(1), &previous = slot(2);
     rows(work).load_given_states();
     cp_async_wait<0>();

@@ -20,7 +20,12 @@ struct Job {
   const Piece& segment;
 
   TERCET_DEVICE Job(const Sweep& sweep, const Segments& segments, Pass pass, const Share& share)
-      : sweep(sweep), segments(segments), pass(pass), head(share.head), key_head(share.key_head), segment(share.segment) {}
+      : sweep(sweep),
+        segments(segments),
+        pass(pass),
+        head(share.head),
+        key_head(share.key_head),
+        segment(share.segment) {}
 
   [[nodiscard]] TERCET_DEVICE bool reverse() const { return sweep.mode == Mode::kReverse; }
   [[nodiscard]] TERCET_DEVICE bool at_edge(bool last) const {

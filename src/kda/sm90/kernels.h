@@ -49,6 +49,7 @@ struct Sweep {
   States start;  // where the sweep enters a document
   States end;
   Rows scales;  // TokenScales; in reverse only
+  Rows errors;  // R, beside the output
   bool from_identity = false;
   States cuts;  // with a cut between segments in place of each document
 };

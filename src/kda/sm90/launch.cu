@@ -9,11 +9,14 @@
 namespace tercet::kda::sm90 {
 namespace {
 
+// Within these limits the segments' transitions fit into the last part of saved_bytes().
+constexpr int kLeastChunks = 5, kMostCuts = 511;
+
 // A sweep keeps one SM busy for each head and document. With few of those, documents are cut into
 // segments at the price of a second pass. This picks the length with the least expected time,
 // counted in the time that a sweep takes for one chunk.
 int segment_tokens(const Inputs& p, int multiprocessors) {
-  constexpr int kMostSegments = 133, kFillTime = 2, kChainTime = 4;
+  constexpr int kFillTime = 2, kChainTime = 4;
   const Tokens tokens = p.documents.tokens;
   const int chunks = std::max(ceil_div(tokens.length, kChunkTokens), 1);
   const auto pass_time = [&](int segments, int length) {
@@ -23,8 +26,9 @@ int segment_tokens(const Inputs& p, int multiprocessors) {
   int best = chunks;
   int64_t least = pass_time(1, chunks);
   const bool long_documents = tokens.count() / p.documents.count >= kChunkTokens;
-  for (int wanted = 3; long_documents && wanted <= std::min(kMostSegments, chunks); ++wanted) {
+  for (int wanted = 3; long_documents && wanted <= multiprocessors + 1; ++wanted) {
     const int length = ceil_div(chunks, wanted), segments = ceil_div(chunks, length);
+    if (length < kLeastChunks || int64_t{segments - 1} * tokens.batch * p.heads > kMostCuts) break;
     // Documents that end early spread over the SMs by themselves, so the gain must be clear.
     const int64_t time = 9 * pass_time(segments - 1, length) / 4 + kChainTime + segments / 2;
     if (time < least) {
@@ -35,8 +39,9 @@ int segment_tokens(const Inputs& p, int multiprocessors) {
   return best * kChunkTokens;
 }
 
-// Takes the scratch of these sweeps, and unless that is all that is asked, runs them.
-void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
+// Takes the scratch of these sweeps, and unless that is all that is asked, runs them. The
+// transitions go to `saved` if that is given, and a reverse sweep then finds them there.
+void run(const Inputs& p, Sweeps sweeps, Launch& launch, std::byte* saved = nullptr) {
   const int64_t items = int64_t{Checkpoints::chunks(p).count()} * p.heads;
   if (items > std::numeric_limits<int32_t>::max()) {
     throw Error("kda: sm90 must have under 2^31 heads over all chunks of 64 tokens, got " +
@@ -45,26 +50,27 @@ void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
   if (sweeps.count == 0 || p.documents.count == 0) return;
   Segments segments{{p.documents, segment_tokens(p, launch.multiprocessors())}};
   const int cuts = segments.pieces.cuts();
-  const auto take_states = [&] {
-    const int64_t size = int64_t{p.heads} * kStateSize;
-    return States{launch.take<float>(cuts * size), size, kStateSize, 1, kWidth};
-  };
-  // Only a forward sweep finds the transitions.
-  const bool forward_first = sweeps.list[0].mode != Mode::kReverse;
-  const Sweep finder{.mode = Mode::kForward, .cuts = forward_first ? States{} : take_states()};
-  for (Sweep& own : sweeps) own.cuts = take_states();
-  segments.transitions = take_states();
-  segments.joined = launch.take<int>(cuts);
+  const int64_t cut_size = int64_t{p.heads} * kStateSize, size = cuts * cut_size;
+  const auto states = [&](float* data) { return States{data, cut_size, kStateSize, 1, kWidth}; };
+  float* transitions = saved ? reinterpret_cast<float*>(saved) : launch.take<float>(size + cuts);
+  for (Sweep& own : sweeps) own.cuts = states(launch.take<float>(size));
+
+  // Only a forward sweep can find the transitions.
+  const bool reverse_only = sweeps.list[0].mode == Mode::kReverse, known = reverse_only && saved;
+  Sweep finder{Mode::kForward};
+  if (reverse_only && !known) finder.cuts = states(launch.take<float>(size));
   if (launch.planning()) return;
 
   if (cuts > 0) {
-    gpu::check(cudaMemsetAsync(segments.joined, 0, cuts * sizeof(int),
-                               static_cast<cudaStream_t>(launch.stream())));
-    Segments wanted = segments;
-    if (!forward_first) sweep(p, finder, Pass::kFirst, wanted, launch);
-    for (const Sweep& own : sweeps) {
-      sweep(p, own, Pass::kFirst, wanted, launch);
-      wanted.transitions = {};
+    segments.transitions = states(transitions);
+    segments.joined = reinterpret_cast<int*>(transitions + size);
+    if (!known) {
+      gpu::check(cudaMemsetAsync(segments.joined, 0, cuts * sizeof(int),
+                                 static_cast<cudaStream_t>(launch.stream())));
+    }
+    if (finder.cuts) sweep(p, finder, Pass::kFirst, segments, launch);
+    for (int i = 0; i < sweeps.count; ++i) {
+      sweep(p, sweeps.list[i], Pass::kFirst, i == 0 ? segments : Segments{segments.pieces}, launch);
     }
     chain(p, sweeps, segments, launch);
   }
@@ -72,10 +78,17 @@ void run(const Inputs& p, Sweeps sweeps, Launch& launch) {
 }
 
 // A 16-bit vector for each token and value head.
-Rows take_rows(const Inputs& p, Launch& launch) {
+int64_t rows_bytes(const Inputs& p) {
+  return int64_t{p.documents.tokens.count()} * p.heads * kWidth * sizeof(uint16_t);
+}
+
+Rows rows_at(const Inputs& p, std::byte* data) {
   const int64_t token_size = int64_t{p.heads} * kWidth;
-  return {launch.take<uint16_t>(p.documents.tokens.count() * token_size),
-          p.documents.tokens.length * token_size, token_size, kWidth};
+  return {data, p.documents.tokens.length * token_size, token_size, kWidth};
+}
+
+Rows take_rows(const Inputs& p, Launch& launch) {
+  return rows_at(p, launch.take<std::byte>(rows_bytes(p)));
 }
 
 Rows take_scales(const Inputs& p, Launch& launch) {
@@ -88,6 +101,19 @@ Checkpoints take_checkpoints(const Inputs& p, Launch& launch) {
   return {launch.take<uint32_t>(int64_t{Checkpoints::chunks(p).cuts()} * p.heads * kStateSize / 2)};
 }
 
+// What a forward sweep leaves for the gradients.
+struct History {
+  Rows errors;
+  Checkpoints states;
+  std::byte* transitions = nullptr;
+
+  static History in(const Inputs& p, std::byte* saved) {
+    if (!saved) return {};
+    const int64_t bytes = rows_bytes(p);
+    return {rows_at(p, saved), {reinterpret_cast<uint32_t*>(saved + bytes)}, saved + 3 * bytes};
+  }
+};
+
 }  // namespace
 }  // namespace tercet::kda::sm90
 
@@ -96,14 +122,20 @@ namespace tercet::kda {
 using sm90::Mode;
 
 void forward_sm90(const ForwardParams& p, Launch& launch) {
+  const auto history = sm90::History::in(p, p.saved);
   sm90::Sweeps sweeps;
-  sweeps.add(
-      {.mode = Mode::kOutput, .values = p.v, .results = p.out, .start = p.initial, .end = p.final});
+  sweeps.add({.mode = Mode::kOutput,
+              .values = p.v,
+              .results = p.out,
+              .checkpoints = history.states,
+              .start = p.initial,
+              .end = p.final,
+              .errors = history.errors});
   if (p.response || p.transition) {
     sweeps.add(
         {.mode = Mode::kOutput, .results = p.response, .end = p.transition, .from_identity = true});
   }
-  sm90::run(p, sweeps, launch);
+  sm90::run(p, sweeps, launch, history.transitions);
   if (launch.planning()) return;
   clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width, launch);
   if (p.response) clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width, launch);
@@ -113,19 +145,22 @@ void backward_sm90(const BackwardParams& p, Launch& launch) {
   using namespace sm90;
   const bool grouped = p.heads != p.key_heads;
   const int64_t items = int64_t{Checkpoints::chunks(p).count()} * p.heads;
+  const History history = p.saved ? History::in(p, p.saved)
+                                  : History{take_rows(p, launch), take_checkpoints(p, launch)};
   const GradientScratch scratch{
-      .errors = take_rows(p, launch),
+      .errors = history.errors,
       .scales = take_scales(p, launch),
-      .states = take_checkpoints(p, launch),
+      .states = history.states,
       .d_states = take_checkpoints(p, launch),
       .dq = grouped ? take_rows(p, launch) : p.dq,
       .dk = grouped ? take_rows(p, launch) : p.dk,
       .sums = p.a_log || p.dt_bias ? launch.take<float>(items * GradientScratch::kSums) : nullptr,
   };
   Sweeps sweeps;
-  sweeps.add({Mode::kForward, p.v, scratch.errors, scratch.states, p.initial});
-  sweeps.add({Mode::kReverse, p.d_out, p.dv, scratch.d_states, p.d_final, p.d_initial, scratch.scales});
-  run(p, sweeps, launch);
+  if (!p.saved) sweeps.add({Mode::kForward, p.v, scratch.errors, scratch.states, p.initial});
+  sweeps.add(
+      {Mode::kReverse, p.d_out, p.dv, scratch.d_states, p.d_final, p.d_initial, scratch.scales});
+  run(p, sweeps, launch, history.transitions);
   if (launch.planning()) return;
   gradients(p, scratch, launch);
   sum_gradients(p, scratch, launch);

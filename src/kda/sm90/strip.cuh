@@ -48,7 +48,13 @@ class Strip {
 
   TERCET_DEVICE Strip(const BackwardParams& p, const TokenTensors& tensors, const Work& work,
                       ChunkStorage& shared, const HeadGate& gate, float shift, int row)
-      : p_(p), tensors_(tensors), work_(work), shared_(shared), gate_(gate), shift_(shift), row_(row) {
+      : p_(p),
+        tensors_(tensors),
+        work_(work),
+        shared_(shared),
+        gate_(gate),
+        shift_(shift),
+        row_(row) {
     const Octet g = raw_gates();
     gate.with_decay([&](auto decay_of) {
       decay.transform([&](float /*old*/, int t) { return decay_of(g[t], shift, t < live_); });

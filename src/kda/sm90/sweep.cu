@@ -42,7 +42,8 @@ struct State {
 
   TERCET_DEVICE void set_diagonal(float x) {
     const int thread = fresh_thread(), lane = thread % kWarpThreads;
-    const int offset = thread / kWarpThreads * 16 + fragment_row(lane, 0) - fragment_column(lane, 0);
+    const int offset =
+        thread / kWarpThreads * 16 + fragment_row(lane, 0) - fragment_column(lane, 0);
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
       values[i] = fragment_column(0, i) - fragment_row(0, i) == offset ? x : 0;
@@ -103,7 +104,8 @@ class Keeper {
   TERCET_DEVICE void offer(int step, const RegisterPanel (&state)[2]) {
     if (step != next_step_) return;
 #pragma unroll
-    for (int i = 0; i < 32; ++i) to_[i * kWarpThreads] = state[i / 16].steps[i / 4 % 4].pairs[i % 4];
+    for (int i = 0; i < 32; ++i)
+      to_[i * kWarpThreads] = state[i / 16].steps[i / 4 % 4].pairs[i % 4];
     to_ += stride_;
     next_step_ += kChunkSteps;
   }
@@ -152,6 +154,19 @@ TERCET_DEVICE Solution solve(const Stage<T>& stage, const float* given) {
   return {results, round_fragment<T>(solved)};
 }
 
+// The stage has no room for R beside the output, so a warp passes its part through first.
+template <class T>
+TERCET_DEVICE void write_errors(const Job& job, int step, Stage<T>& stage, const Fragment& errors) {
+  stmatrix<true>(values_address(stage), errors);
+  __syncwarp();
+  const int thread = fresh_thread(), token = thread / 2 % 16, index = thread / 32 * 2 + thread % 2;
+  const uint4 bits = stage.octet(kValues, token, index);
+  const Span tokens = job.tokens(step, false);
+  T* row = job.sweep.errors.at<T>(tokens[token], job.head);
+  if (token < tokens.length()) reinterpret_cast<uint4*>(row)[index] = bits;
+  __syncwarp();
+}
+
 template <class T, Mode kMode>
 TERCET_DEVICE void carry(const Inputs& p, const Job& job, SweepStorage<T>& shared, State& state) {
   constexpr bool kReverse = kMode == Mode::kReverse, kOutput = kMode == Mode::kOutput;
@@ -163,7 +178,7 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, SweepStorage<T>& share
     Stage<T>& stage = shared.stages[cursor.index];
     RegisterPanel rounded[2] = {RegisterPanel::round<T>(state.values),
                                 RegisterPanel::round<T>(state.values + 32)};
-    if (!kOutput) keeper.offer(step, rounded);
+    keeper.offer(step, rounded);
     stage.full.wait(cursor.phase);
 
     // What the state holds for the keys, and after those for the queries.
@@ -192,6 +207,7 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, SweepStorage<T>& share
     if (kReverse) wgmma<T, true, true>(state.values, values, tiles.step(kQueries));
     wgmma<T, true, true>(state.values, update, tiles.step(kReverse ? kKeys : kEndKeys));
     wgmma_commit();
+    if (kOutput && job.sweep.errors) write_errors(job, step, stage, results);
     stmatrix<true>(values_address(stage), kOutput ? round_fragment<T>(read + 8) : results);
     await(state.values);
     stage.empty.arrive();
@@ -222,7 +238,9 @@ TERCET_DEVICE void summarise(const Job& job, SweepStorage<T>& shared) {
       state.decay(stage, piece);
       transition.decay(stage, piece);
     }
-    subtract_from<T>(ldmatrix<true>(values_address(stage)), read[0]);
+    const int index = fresh_thread() / kWarpThreads * 2 + lane / 8 % 2;
+    const uint4& values = stage.octet(kValues, lane / 16 * 8 + lane % 8, index);
+    subtract_from<T>(ldmatrix<true>(shared_address(&values)), read[0]);
     subtract_from<T>({}, read[1]);
     Fragment updates[2] = {solve<T, Mode::kForward>(stage, read[0]).update,
                            solve<T, Mode::kForward>(stage, read[1]).update};
@@ -240,7 +258,9 @@ TERCET_DEVICE void summarise(const Job& job, SweepStorage<T>& shared) {
 
 template <class T, Mode kMode>
 TERCET_DEVICE void take_roles(const Inputs& p, const Job& job, SweepStorage<T>& shared) {
-  constexpr int kCarrierRegisters = kMode == Mode::kTransition ? 168 : kMode == Mode::kOutput ? 144 : 136;
+  constexpr int kCarrierRegisters = kMode == Mode::kTransition ? 168
+                                    : kMode == Mode::kOutput   ? 144
+                                                               : 136;
   if (warpgroup_index() >= 2) {
     setmaxnreg<2 * kLaunchRegisters - kCarrierRegisters, kLaunchRegisters>();
     return Feeder<T, kMode>(p, job, shared).run();
@@ -269,10 +289,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const Job job(sweep, segments, pass, shared.share);
   switch (static_cast<Mode>(uniform(static_cast<int>(job.mode())))) {
-    case Mode::kOutput: return take_roles<T, Mode::kOutput>(p, job, shared);
-    case Mode::kForward: return take_roles<T, Mode::kForward>(p, job, shared);
-    case Mode::kReverse: return take_roles<T, Mode::kReverse>(p, job, shared);
-    case Mode::kTransition: return take_roles<T, Mode::kTransition>(p, job, shared);
+    case Mode::kOutput:
+      return take_roles<T, Mode::kOutput>(p, job, shared);
+    case Mode::kForward:
+      return take_roles<T, Mode::kForward>(p, job, shared);
+    case Mode::kReverse:
+      return take_roles<T, Mode::kReverse>(p, job, shared);
+    case Mode::kTransition:
+      return take_roles<T, Mode::kTransition>(p, job, shared);
   }
 }
 
