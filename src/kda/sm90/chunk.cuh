@@ -5,6 +5,7 @@
 // stay inside a thread. Memory is read and written the other way round, 8 lanes to a token.
 #pragma once
 
+#include "cuda/bulk.cuh"
 #include "cuda/panel.cuh"
 #include "kda/sm90/activations.cuh"
 #include "kda/sm90/kernels.h"
@@ -29,6 +30,13 @@ TERCET_DEVICE unsigned row_of_token(unsigned token) {
 
 // 64 rows by 128 channels.
 using Tile128 = gpu::Panel[2];
+
+// A state as a sweep has kept it, in pieces of eight keys.
+struct alignas(1024) StateTile {
+  uint4 pieces[kWidth / 16][kWidth / 8][16];
+
+  TERCET_DEVICE uint4& at(int value, int octet) { return pieces[value / 16][octet][value % 16]; }
+};
 
 // dP and dN within one run. Padding keeps a quad's runs on different banks.
 struct RunScores {
@@ -91,7 +99,6 @@ struct Work {
       kept[lane] =
           at_edge ? nullptr : states.before(p, chunk.span[lane * chunk.span.length()], own_head);
     }
-    if (lane < 2 && kept[lane]) gpu::prefetch_l2(kept[lane], kStateSize * 2);
     if (lane > 0) return;
     tokens = chunk.span;
     item = found;
@@ -102,8 +109,8 @@ struct Work {
 
 struct ChunkStorage {
   // The first products' operands. Once those are done, the next chunk's take their place.
-  Tile128 states[2][2];  // S and dS, transposed: [half of the keys][half of the values]
-  Tile128 upstream[2];   // for each half of the tokens, their dO and below that their Y
+  StateTile states[2];  // S and dS
+  Tile128 upstream[2];  // for each half of the tokens, their dO and below that their Y
   Tile128 errors;
 
   Tile128 q, k, g;  // as given; dg replaces g. An fp32 g stays in memory
@@ -120,7 +127,8 @@ struct ChunkStorage {
   RunScores near[kChunkTokens / kRunTokens];
   float2 crossings[2][kWidth];  // what the halves of a channel tell each other
   float2 sums[2][kWidth];       // their shares of the gradients of dt_bias and a_log
-  gpu::Barrier halves_joined;   // between_halves is free
+  gpu::Barrier states_full;
+  gpu::Barrier halves_joined;  // between_halves is free
   Work work[kWorkSlots];  // the last item, this and the next, by turns; here they take no registers
 };
 
@@ -134,31 +142,28 @@ class ChunkRows {
                           ChunkStorage& shared)
       : p_(p), tensors_(tensors), work_(work), shared_(shared) {}
 
-  // Starts copying the state that a sweep has kept at one end of the chunk, or else zeros.
-  TERCET_DEVICE void fetch_state(int end) const {
-    if (!work_.kept[end] && given_state(end)) return;
-    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a copy of no bytes reads nothing
-    const auto* from = reinterpret_cast<const uint4*>(work_.kept[end]) + thread_;
-    const int bytes = work_.kept[end] ? 16 : 0;
-#pragma unroll
-    for (int i = 0; i < kStatePieces; ++i) {
-      gpu::cp_async(gpu::shared_address(&state_piece(end, i)), from + i * kChunkThreads, bytes);
-    }
+  // Starts copying the states that sweeps have kept at the chunk's ends.
+  TERCET_DEVICE void fetch_states() const {
+    if (thread_ >= 2) return;
+    if (!work_.kept[thread_]) return shared_.states_full.arrive();
+    gpu::load_bulk(&shared_.states[thread_], work_.kept[thread_], sizeof(StateTile),
+                   shared_.states_full);
   }
 
-  // At a document's edges, the states are the caller's.
-  TERCET_DEVICE void load_given_states() const {
+  // At a document's edges, the states are the caller's, or zero.
+  TERCET_DEVICE void load_edge_states() const {
 #pragma unroll 1
     for (int end = 0; end < 2; ++end) {
-      const States& given = given_state(end);
-      if (!given || work_.kept[end] || length_ == 0) continue;
+      if (work_.kept[end] || length_ == 0) continue;
+      const States& given = end == 0 ? p_.initial : p_.d_final;
+      const int octet = thread_ / 16 % 16;
 #pragma unroll 1
-      for (int i = 0; i < kStatePieces; ++i) {
+      for (int value = thread_ / 256 * 16 + thread_ % 16; value < kWidth; value += 32) {
         Octet keys{};
         keys.transform([&](float /*old*/, int key) {
-          return given.at(work_.document, work_.head, 8 * state_octet() + key, state_value(i));
+          return given ? given.at(work_.document, work_.head, 8 * octet + key, value) : 0;
         });
-        state_piece(end, i) = gpu::narrow<T>(keys);
+        shared_.states[end].at(value, octet) = gpu::narrow<T>(keys);
       }
     }
   }
@@ -202,7 +207,6 @@ class ChunkRows {
   }
 
  private:
-  static constexpr int kStatePieces = kStateSize / 8 / kChunkThreads;
   static constexpr int kHalfStride = sizeof(gpu::Panel) / sizeof(uint4);
 
   [[nodiscard]] TERCET_DEVICE int token() const { return thread_ / 8; }
@@ -211,21 +215,6 @@ class ChunkRows {
   [[nodiscard]] TERCET_DEVICE bool wide_gates() const { return p_.gate_dtype == DType::kFloat32; }
   [[nodiscard]] TERCET_DEVICE TokenScales& scales() const {
     return work_.scales[row_of_token(token())];
-  }
-
-  [[nodiscard]] TERCET_DEVICE const States& given_state(int end) const {
-    return end == 0 ? p_.initial : p_.d_final;
-  }
-
-  // A thread's pieces of a state are the same eight keys of several values.
-  [[nodiscard]] TERCET_DEVICE int state_octet() const { return thread_ / 16 % 16; }
-  [[nodiscard]] TERCET_DEVICE int state_value(int i) const {
-    return 32 * i + thread_ / 256 * 16 + thread_ % 16;
-  }
-  [[nodiscard]] TERCET_DEVICE uint4& state_piece(int end, int i) const {
-    uint4* first =
-        &shared_.states[end][state_octet() / 8][0].chunk(state_value(0), state_octet() % 8);
-    return first[32 * i * gpu::kPanelRowBytes / sizeof(uint4)];
   }
 
   // These point at the first of the thread's two pieces.

@@ -36,11 +36,21 @@ enum Level : uint8_t { kRuns, kPairs, kHalves };
 TERCET_DEVICE int channel_half() { return uniform(fresh_thread() / kWarpgroupThreads) & 1; }
 TERCET_DEVICE int token_half() { return uniform(fresh_thread() / (kChunkThreads / 2)); }
 
-// Starts d = a b over all 128 value channels.
-template <class T, int kCount, bool kDownA>
-TERCET_DEVICE void over_values(float (&d)[kCount], Operand<kDownA> a, Operand<false> b) {
+// These start d = a b^T over all 128 value channels.
+template <class T, int kCount>
+TERCET_DEVICE void over_values(float (&d)[kCount], Operand<false> a, Operand<false> b) {
   multiply<T, Into::kReplace>(d, a, b);
   multiply<T>(d, a + 1, b + 1);
+}
+
+template <class T, int kCount>
+TERCET_DEVICE void over_values(float (&d)[kCount], StateTile& a, int key_half, Operand<false> b) {
+  const auto keys = [&](int step) { return shared_address(&a.at(16 * step, 8 * key_half)); };
+  wgmma_unswizzled<T, false>(d, keys(0), b.step(0));
+#pragma unroll
+  for (int step = 1; step < 8; ++step) {
+    wgmma_unswizzled<T, true>(d, keys(step), (b + step / 4).step(step % 4));
+  }
 }
 
 // Shares out a warpgroup's quarter of dP and dN: to the levels that part its pairs, and the rest to
@@ -52,7 +62,8 @@ TERCET_DEVICE void publish(const Accumulator<kHalfTokens>& scores, ChunkStorage&
   const auto store = [&](Panel& to, int side, bool parted) {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      stmatrix(place.square<false>(to, place.warp() % 4, 2 * side + step),
+      const int row = place.warp() % 4 * 16 + place.lane() % 16;
+      stmatrix(shared_address(&to.chunk(row, 4 * side + 2 * step + place.lane() / 16)),
                parted ? round_fragment<T>(scores + 8 * step) : Fragment{});
     }
   };
@@ -130,8 +141,9 @@ class Descent {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const auto load = [&](int end) {
-        Panel& state = shared_.states[end][place.warp() / 4][place.half()];
-        return ldmatrix<true>(place.square<true>(state, step, place.warp() % 4));
+        const int value = 64 * place.half() + 16 * step + place.lane() / 16 * 8 + place.lane() % 8;
+        const int octet = 2 * place.warp() + place.lane() / 8 % 2;
+        return ldmatrix<true>(shared_address(&shared_.states[end].at(value, octet)));
       };
       multiply_square<T>(products, load(0), load(1));
     }
@@ -206,9 +218,9 @@ class Descent {
   }
 
   // The scores are zero but for pairs that this level parts. So an earlier group's keys and a later
-  // one's queries can share an operand. meanwhile() runs under the products.
-  template <Level kLevel, class Meanwhile>
-  TERCET_DEVICE void join(const Panel& scores, Meanwhile meanwhile) {
+  // one's queries can share an operand.
+  template <Level kLevel>
+  TERCET_DEVICE void join(const Panel& scores) {
     const bool later = is_later(kLevel);
     RunOperand<T> either = facing(later), keys = ke_;
     if (kLevel > kRuns) {
@@ -230,13 +242,12 @@ class Descent {
       passing_[row] += __shfl_xor_sync(kAllLanes, crossing, 1 << kLevel);
     }
     const int half = token_half();
-    begin(reads_, writes_, either.pairs, keys.pairs, passing_);
+    __syncwarp();  // or ptxas would move those sums in between the products
+    begin(reads_, writes_, either.pairs, keys.pairs);
     either.multiply(reads_, across(scores), 2 * half);
     either.multiply(writes_, down(scores, kHalfTokens * half), 0);
     keys.multiply(writes_, down(scores, kHalfTokens * half), 2);
-    wgmma_commit();
-    meanwhile();
-    await(reads_, writes_, either.pairs, keys.pairs);
+    finish(reads_, writes_);
   }
 
   [[nodiscard]] TERCET_DEVICE StripGradients gradients(int row) const {
@@ -311,12 +322,15 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
   const auto rows = [&](Work& work) { return ChunkRows<T>(p, tensors, work, shared); };
   const auto finder = [] { return uniform(fresh_thread() / kWarpThreads) == 15; };
 
-  if (thread_index() == 0) shared.halves_joined.init(kChunkThreads);
-  if (thread_index() == 0) shared.work[kWorkSlots - 1].tokens = {};
+  if (thread_index() == 0) {
+    shared.states_full.init(2);
+    shared.halves_joined.init(kChunkThreads);
+    shared.work[kWorkSlots - 1].tokens = {};
+    fence_proxy_async();
+  }
   if (finder()) shared.work[0].find(p, scratch, tensors, block_index());
   __syncthreads();
-#pragma unroll 1
-  for (int end = 0; end < 2; ++end) rows(shared.work[0]).fetch_state(end);
+  rows(shared.work[0]).fetch_states();
   rows(shared.work[0]).fetch_values();
   cp_async_commit();
 
@@ -325,7 +339,8 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
       return shared.work[(turn + ahead) % kWorkSlots];
     };
     Work &work = slot(0), &next = slot(1), &previous = slot(2);
-    rows(work).load_given_states();
+    rows(work).load_edge_states();
+    shared.states_full.wait(turn);
     cp_async_wait<0>();
     fence_proxy_async();
     __syncthreads();  // the first products' operands are here, and the last item's runs are done
@@ -338,8 +353,8 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     Writes writes;
     begin();
     over_values<T>(scores, across(shared.upstream[half | channels][0]), errors);
-    over_values<T>(reads, down(shared.states[0][channels][0]), across(shared.upstream[half][0]));
-    over_values<T>(writes, down(shared.states[1][channels][0]), errors);
+    over_values<T>(reads, shared.states[0], channels, across(shared.upstream[half][0]));
+    over_values<T>(writes, shared.states[1], channels, errors);
     wgmma_commit();
     rows(previous).write_gradients(scratch.sums);
     rows(work).fetch_keys();
@@ -356,6 +371,7 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     if (work.tokens.length() == 0) return;
     __syncthreads();  // q, k and g are here, and the first products' operands are free
 
+    rows(next).fetch_states();
     publish<T>(scores, shared);
     const HeadGate gate(p, a_log);
     const auto strip = [&](int row) {
@@ -366,13 +382,13 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     descent.set_row(1, strip(1));
     fence_proxy_async();  // for the scores
     descent.offer();
-    rows(next).fetch_values();
     __syncthreads();
 
     descent.join_halves();
-    descent.template join<kPairs>(shared.between_pairs, [&] { rows(next).fetch_state(0); });
-    descent.template join<kRuns>(shared.between_runs, [&] { rows(next).fetch_state(1); });
+    rows(next).fetch_values();
     cp_async_commit();
+    descent.template join<kPairs>(shared.between_pairs);
+    descent.template join<kRuns>(shared.between_runs);
     shared.halves_joined.wait(turn);
 
     StripGradients gradients = descent.gradients(0);

@@ -18,14 +18,6 @@ struct Place {
   [[nodiscard]] TERCET_DEVICE int channel(int row) const {
     return 16 * warp() + 8 * row + lane() / 4;
   }
-
-  // Where ldmatrix or stmatrix finds a 16 x 16 square of a panel, as a fragment or its transpose.
-  template <bool kTranspose>
-  [[nodiscard]] TERCET_DEVICE uint32_t square(gpu::Panel& panel, int row, int column) const {
-    const int low = lane() / 8 % 2, high = lane() / 16;
-    return gpu::shared_address(&panel.chunk(16 * row + 8 * (kTranspose ? high : low) + lane() % 8,
-                                            2 * column + (kTranspose ? low : high)));
-  }
 };
 
 // One row of a thread's 16 results of a product.
