@@ -112,8 +112,7 @@ void forward_cpu(const ForwardParams& p, Launch& launch) {
     });
   }
   if (launch.planning()) return;
-  clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width);
-  if (p.response) clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width);
+  clear_padding_cpu(p.documents, token_results(p));
 }
 
 void summary_cpu(const SummaryParams& p, Launch& launch) {

@@ -273,11 +273,7 @@ void backward_cpu(const BackwardParams& p, Launch& launch) {
   if (launch.planning()) return;
 
   if (has_parameters) add_parameter_gradients(p, sums);
-  clear_padding(p.documents, p.dq, p.dtype, p.key_heads, p.key_width);
-  clear_padding(p.documents, p.dk, p.dtype, p.key_heads, p.key_width);
-  clear_padding(p.documents, p.dv, p.dtype, p.heads, p.value_width);
-  clear_padding(p.documents, p.dg, p.gate_dtype, p.heads, p.key_width);
-  clear_padding(p.documents, p.d_beta, p.beta_dtype, 1, p.heads);
+  clear_padding_cpu(p.documents, token_results(p));
 }
 
 }  // namespace tercet::kda

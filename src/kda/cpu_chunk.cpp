@@ -77,14 +77,15 @@ void store_tokens(const Rows& rows, DType dtype, Span span, int head, Panel from
   along_tokens(rows, dtype, head, from.columns).store(span[0], from.top(span.length()));
 }
 
-void clear_padding(const Documents& documents, const Rows& rows, DType dtype, int heads,
-                   int width) {
-  const int64_t bytes = size_bytes(dtype);
+void clear_padding_cpu(const Documents& documents, std::span<const TokenResult> results) {
   if (!documents.offsets) return;
-  for (int row = documents.covered(0).end; row < documents.tokens.length; ++row) {
-    for (int head = 0; head < heads; ++head) {
-      const int64_t offset = row * rows.row_stride + head * rows.head_stride;
-      std::memset(static_cast<std::byte*>(rows.data) + offset * bytes, 0, width * bytes);
+  for (const auto& [rows, dtype, heads, width] : results) {
+    const int64_t bytes = size_bytes(dtype);
+    for (int row = documents.covered(0).end; rows && row < documents.tokens.length; ++row) {
+      for (int head = 0; head < heads; ++head) {
+        const int64_t offset = row * rows.row_stride + head * rows.head_stride;
+        std::memset(static_cast<std::byte*>(rows.data) + offset * bytes, 0, width * bytes);
+      }
     }
   }
 }

@@ -41,9 +41,6 @@ inline Span chunk_of(Span span, int index) {
 void load_tokens(const Rows& rows, DType dtype, Span span, int head, cpu::Panel to);
 void store_tokens(const Rows& rows, DType dtype, Span span, int head, cpu::Panel from);
 
-// Zeroes the tokens that no document has.
-void clear_padding(const Documents& documents, const Rows& rows, DType dtype, int heads, int width);
-
 // A chunk's activated inputs, and what follows from them. Rows are tokens.
 struct Chunk {
   Span span;

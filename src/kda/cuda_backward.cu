@@ -283,15 +283,15 @@ int pieces_per_round(const Inputs& p, const Pieces& pieces) {
 void backward_cuda(const BackwardParams& p, Launch& launch) {
   const int length = std::clamp(round_up(p.documents.tokens.length, kStride), kStride, kPiece);
   const Pieces pieces{p.documents, length};
-  Sweep forward{.values = p.v,
-                .from = p.initial,
-                .pieces = pieces,
-                .cuts = take_states(p, launch, pieces.cuts())};
-  Sweep reverse{.direction = Sweep::Direction::kReverse,
-                .values = p.d_out,
-                .from = p.d_final,
-                .pieces = pieces,
-                .cuts = take_states(p, launch, pieces.cuts())};
+  TokenSweep forward{.values = p.v,
+                     .from = p.initial,
+                     .pieces = pieces,
+                     .cuts = take_states(p, launch, pieces.cuts())};
+  TokenSweep reverse{.direction = TokenSweep::Direction::kReverse,
+                     .values = p.d_out,
+                     .from = p.d_final,
+                     .pieces = pieces,
+                     .cuts = take_states(p, launch, pieces.cuts())};
   const int capacity = pieces_per_round(p, pieces);
   Round round = take_round(p, launch, pieces, capacity);
   if (launch.planning()) return;
@@ -306,7 +306,7 @@ void backward_cuda(const BackwardParams& p, Launch& launch) {
   reverse.to = p.d_initial;
   do {  // at least once, so that the parameters get a gradient
     round.count = std::min(capacity, pieces.count() - round.first);
-    for (Sweep* job : {&forward, &reverse}) {
+    for (TokenSweep* job : {&forward, &reverse}) {
       job->first = round.first;
       job->count = round.count;
       sweep(p, *job, launch);
@@ -318,11 +318,7 @@ void backward_cuda(const BackwardParams& p, Launch& launch) {
     round.first += round.count;
   } while (round.first < pieces.count());
 
-  clear_padding(p.documents, p.dq, p.dtype, p.key_heads, p.key_width, launch);
-  clear_padding(p.documents, p.dk, p.dtype, p.key_heads, p.key_width, launch);
-  clear_padding(p.documents, p.dv, p.dtype, p.heads, p.value_width, launch);
-  clear_padding(p.documents, p.dg, p.gate_dtype, p.heads, p.key_width, launch);
-  clear_padding(p.documents, p.d_beta, p.beta_dtype, 1, p.heads, launch);
+  clear_padding_gpu(p.documents, token_results(p), launch);
 }
 
 }  // namespace tercet::kda

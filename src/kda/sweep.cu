@@ -74,7 +74,7 @@ class Column {
 
 template <int kWidth, bool kReverse>
 __global__ void __launch_bounds__(2 * kBlockThreads)
-    sweep_columns(const __grid_constant__ Inputs p, const __grid_constant__ Sweep job) {
+    sweep_columns(const __grid_constant__ Inputs p, const __grid_constant__ TokenSweep job) {
   __shared__ StagedToken<kWidth> staged[kStaged];
   __shared__ float values[kStaged][kBlockColumns];
   const StateTile tile(p);
@@ -168,21 +168,24 @@ __global__ void __launch_bounds__(kPassThreads)
 
 }  // namespace
 
-void sweep(const Inputs& p, const Sweep& job, const Launch& launch) {
+void sweep(const Inputs& p, const TokenSweep& job, const Launch& launch) {
   Grid grid = StateTile::grid(p, job.trail.states ? job.count : p.documents.count);
   grid.threads *= 2;
   with_padded_width(p, [&]<int kWidth>() {
-    const bool reverse = job.direction == Sweep::Direction::kReverse;
+    const bool reverse = job.direction == TokenSweep::Direction::kReverse;
     enqueue(launch, reverse ? sweep_columns<kWidth, true> : sweep_columns<kWidth, false>, grid, p,
             job);
   });
 }
 
-void clear_padding(const Documents& documents, const Rows& rows, DType dtype, int heads, int width,
-                   const Launch& launch) {
+void clear_padding_gpu(const Documents& documents, std::span<const TokenResult> results,
+                       const Launch& launch) {
   if (!documents.offsets) return;
-  enqueue(launch, clear_tokens, warp_each(documents.tokens.length), documents, rows, dtype, heads,
-          width);
+  for (const auto& [rows, dtype, heads, width] : results) {
+    if (!rows) continue;
+    enqueue(launch, clear_tokens, warp_each(documents.tokens.length), documents, rows, dtype, heads,
+            width);
+  }
 }
 
 }  // namespace tercet::kda

@@ -17,7 +17,7 @@ struct Trail {
   Rows residuals;  // u or y in fp32; a piece is a batch row
 };
 
-struct Sweep {
+struct TokenSweep {
   enum class Direction : uint8_t { kForward, kReverse };
 
   Direction direction = Direction::kForward;
@@ -36,10 +36,6 @@ struct Sweep {
   int count = 0;
 };
 
-void sweep(const Inputs& p, const Sweep& job, const Launch& launch);
-
-// Zeroes the tokens that no document has.
-void clear_padding(const Documents& documents, const Rows& rows, DType dtype, int heads, int width,
-                   const Launch& launch);
+void sweep(const Inputs& p, const TokenSweep& job, const Launch& launch);
 
 }  // namespace tercet::kda

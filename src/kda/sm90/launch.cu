@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "cuda/status.h"
+#include "kda/common.h"
 #include "kda/sm90/kernels.h"
-#include "kda/sweep.cuh"
 
 namespace tercet::kda::sm90 {
 namespace {
@@ -136,9 +136,7 @@ void forward_sm90(const ForwardParams& p, Launch& launch) {
         {.mode = Mode::kOutput, .results = p.response, .end = p.transition, .from_identity = true});
   }
   sm90::run(p, sweeps, launch, history.transitions);
-  if (launch.planning()) return;
-  clear_padding(p.documents, p.out, p.dtype, p.heads, p.value_width, launch);
-  if (p.response) clear_padding(p.documents, p.response, p.dtype, p.heads, p.key_width, launch);
+  if (!launch.planning()) clear_padding_gpu(p.documents, token_results(p), launch);
 }
 
 void backward_sm90(const BackwardParams& p, Launch& launch) {
@@ -164,11 +162,7 @@ void backward_sm90(const BackwardParams& p, Launch& launch) {
   if (launch.planning()) return;
   gradients(p, scratch, launch);
   sum_gradients(p, scratch, launch);
-  clear_padding(p.documents, p.dq, p.dtype, p.key_heads, kWidth, launch);
-  clear_padding(p.documents, p.dk, p.dtype, p.key_heads, kWidth, launch);
-  clear_padding(p.documents, p.dv, p.dtype, p.heads, kWidth, launch);
-  clear_padding(p.documents, p.dg, p.gate_dtype, p.heads, kWidth, launch);
-  clear_padding(p.documents, p.d_beta, p.beta_dtype, 1, p.heads, launch);
+  clear_padding_gpu(p.documents, token_results(p), launch);
 }
 
 void summary_sm90(const SummaryParams& p, Launch& launch) {
