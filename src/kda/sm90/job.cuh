@@ -45,7 +45,7 @@ struct Job {
 
   [[nodiscard]] TERCET_DEVICE Mode mode() const {
     if (!summarises() || reverse()) return sweep.mode;
-    return segments.transitions ? Mode::kTransition : Mode::kForward;
+    return sweep.finds_transitions ? Mode::kTransition : Mode::kForward;
   }
 
   // The cut at which the sweep enters or leaves the segment.

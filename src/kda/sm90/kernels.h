@@ -51,7 +51,8 @@ struct Sweep {
   Rows scales;  // TokenScales; in reverse only
   Rows errors;  // R, beside the output
   bool from_identity = false;
-  States cuts;  // with a cut between segments in place of each document
+  bool finds_transitions = false;  // in its first pass; only forwards
+  States cuts;                     // with a cut between segments in place of each document
 };
 
 // Documents may be cut into segments that different blocks sweep. That takes two passes.
@@ -62,15 +63,11 @@ enum class Pass : uint8_t {
 
 struct Segments {
   Pieces pieces;
-  States transitions;     // M of the segment that starts at each cut; a first pass finds them
+  States transitions;     // M of the segment that starts at each cut
   int* joined = nullptr;  // for each cut: set if one segment leads from there to the next cut
 };
 
-// A first pass in the forward direction also finds the transitions, if those are present.
-void sweep(const Inputs& p, const Sweep& job, Pass pass, const Segments& segments,
-           const Launch& launch);
-
-// The sweeps of one call.
+// The sweeps of one call. They share each launch, and the earlier ones start first.
 struct Sweeps {
   int count = 0;
   Sweep list[3] = {};
@@ -79,6 +76,9 @@ struct Sweeps {
   Sweep* begin() { return list; }
   Sweep* end() { return list + count; }
 };
+
+void sweep(const Inputs& p, const Sweeps& sweeps, Pass pass, const Segments& segments,
+           const Launch& launch);
 
 // Turns the summaries that first passes have left at the cuts into true states.
 void chain(const Inputs& p, const Sweeps& sweeps, const Segments& segments, const Launch& launch);

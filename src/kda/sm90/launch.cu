@@ -15,12 +15,12 @@ constexpr int kLeastChunks = 5, kMostCuts = 511;
 // A sweep keeps one SM busy for each head and document. With few of those, documents are cut into
 // segments at the price of a second pass. This picks the length with the least expected time,
 // counted in the time that a sweep takes for one chunk.
-int segment_tokens(const Inputs& p, int multiprocessors) {
+int segment_tokens(const Inputs& p, int sweeps, int multiprocessors) {
   constexpr int kFillTime = 2, kChainTime = 4;
   const Tokens tokens = p.documents.tokens;
   const int chunks = std::max(ceil_div(tokens.length, kChunkTokens), 1);
   const auto pass_time = [&](int segments, int length) {
-    const int64_t blocks = int64_t{segments} * tokens.batch * p.heads;
+    const int64_t blocks = int64_t{segments} * tokens.batch * p.heads * sweeps;
     return ceil_div<int64_t>(blocks, multiprocessors) * (length + kFillTime);
   };
   int best = chunks;
@@ -43,12 +43,12 @@ int segment_tokens(const Inputs& p, int multiprocessors) {
 // transitions go to `saved` if that is given, and a reverse sweep then finds them there.
 void run(const Inputs& p, Sweeps sweeps, Launch& launch, std::byte* saved = nullptr) {
   const int64_t items = int64_t{Checkpoints::chunks(p).count()} * p.heads;
-  if (items > std::numeric_limits<int32_t>::max()) {
-    throw Error("kda: sm90 must have under 2^31 heads over all chunks of 64 tokens, got " +
+  if (4 * items > std::numeric_limits<int32_t>::max()) {
+    throw Error("kda: sm90 must have under 2^29 heads over all chunks of 64 tokens, got " +
                 std::to_string(items));
   }
   if (sweeps.count == 0 || p.documents.count == 0) return;
-  Segments segments{{p.documents, segment_tokens(p, launch.multiprocessors())}};
+  Segments segments{{p.documents, segment_tokens(p, sweeps.count, launch.multiprocessors())}};
   const int cuts = segments.pieces.cuts();
   const int64_t cut_size = int64_t{p.heads} * kStateSize, size = cuts * cut_size;
   const auto states = [&](float* data) { return States{data, cut_size, kStateSize, 1, kWidth}; };
@@ -56,25 +56,27 @@ void run(const Inputs& p, Sweeps sweeps, Launch& launch, std::byte* saved = null
   for (Sweep& own : sweeps) own.cuts = states(launch.take<float>(size));
 
   // Only a forward sweep can find the transitions.
-  const bool reverse_only = sweeps.list[0].mode == Mode::kReverse, known = reverse_only && saved;
-  Sweep finder{Mode::kForward};
-  if (reverse_only && !known) finder.cuts = states(launch.take<float>(size));
+  Sweeps first = sweeps;
+  Sweep* finder =
+      std::ranges::find_if(first, [](const Sweep& own) { return own.mode != Mode::kReverse; });
+  const bool known = finder == first.end() && saved;
+  if (finder == first.end() && !known) {
+    first.add({.mode = Mode::kForward, .cuts = states(launch.take<float>(size))});
+  }
   if (launch.planning()) return;
 
   if (cuts > 0) {
     segments.transitions = states(transitions);
     segments.joined = reinterpret_cast<int*>(transitions + size);
     if (!known) {
+      finder->finds_transitions = true;
       gpu::check(cudaMemsetAsync(segments.joined, 0, cuts * sizeof(int),
                                  static_cast<cudaStream_t>(launch.stream())));
     }
-    if (finder.cuts) sweep(p, finder, Pass::kFirst, segments, launch);
-    for (int i = 0; i < sweeps.count; ++i) {
-      sweep(p, sweeps.list[i], Pass::kFirst, i == 0 ? segments : Segments{segments.pieces}, launch);
-    }
+    sweep(p, first, Pass::kFirst, segments, launch);
     chain(p, sweeps, segments, launch);
   }
-  for (const Sweep& own : sweeps) sweep(p, own, Pass::kSecond, segments, launch);
+  sweep(p, sweeps, Pass::kSecond, segments, launch);
 }
 
 // A 16-bit vector for each token and value head.
@@ -155,9 +157,9 @@ void backward_sm90(const BackwardParams& p, Launch& launch) {
       .sums = p.a_log || p.dt_bias ? launch.take<float>(items * GradientScratch::kSums) : nullptr,
   };
   Sweeps sweeps;
-  if (!p.saved) sweeps.add({Mode::kForward, p.v, scratch.errors, scratch.states, p.initial});
   sweeps.add(
       {Mode::kReverse, p.d_out, p.dv, scratch.d_states, p.d_final, p.d_initial, scratch.scales});
+  if (!p.saved) sweeps.add({Mode::kForward, p.v, scratch.errors, scratch.states, p.initial});
   run(p, sweeps, launch, history.transitions);
   if (launch.planning()) return;
   gradients(p, scratch, launch);

@@ -278,10 +278,12 @@ TERCET_DEVICE void take_roles(const Inputs& p, const Job& job, SweepStorage<T>& 
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
-    sweep_segment(const __grid_constant__ Inputs p, const __grid_constant__ Sweep sweep, Pass pass,
-                  const __grid_constant__ Segments segments) {
-  const int head = block_index() % p.heads;
-  const Share share{head, p.key_head(head), segments.pieces[block_index() / p.heads]};
+    sweep_segment(const __grid_constant__ Inputs p, const __grid_constant__ Sweeps sweeps,
+                  Pass pass, const __grid_constant__ Segments segments) {
+  const Sweep& sweep = sweeps.list[block_index() / (gridDim.x / sweeps.count)];
+  const int head = block_index() % p.heads,
+            number = block_index() / p.heads % segments.pieces.count();
+  const Share share{head, p.key_head(head), segments.pieces[number]};
   if (!Job(sweep, segments, pass, share).needed()) return;
   auto& shared = shared_storage<SweepStorage<T>>();
   shared.init(p, share);
@@ -302,11 +304,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void sweep(const Inputs& p, const Sweep& job, Pass pass, const Segments& segments,
+void sweep(const Inputs& p, const Sweeps& sweeps, Pass pass, const Segments& segments,
            const Launch& launch) {
-  const int64_t blocks = int64_t{segments.pieces.count()} * p.heads;
+  const int64_t blocks = int64_t{segments.pieces.count()} * p.heads * sweeps.count;
   gpu::with_half_type(p.dtype, [&]<class T>() {
-    gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(SweepStorage<T>)}, p, job,
+    gpu::enqueue(launch, sweep_segment<T>, {blocks, kThreads, sizeof(SweepStorage<T>)}, p, sweeps,
                  pass, segments);
   });
 }
