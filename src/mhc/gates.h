@@ -84,6 +84,12 @@ TERCET_HOST_DEVICE float inverse_rms(const PreInputs& p, float sum_of_squares) {
   return 1 / (p.megatron ? sqrtf(mean) + p.norm_eps : sqrtf(mean + p.norm_eps));
 }
 
+TERCET_HOST_DEVICE float sigmoid(float z) { return reciprocal(1 + expf(-z)); }
+
+TERCET_HOST_DEVICE float pre_weight(const PreInputs& p, float logit) {
+  return sigmoid(logit) + (p.megatron ? 0 : p.eps);
+}
+
 template <int kStreams>
 class Gates {
  public:
@@ -97,7 +103,7 @@ class Gates {
         matrix_(scratch, p.streams) {}
 
   TERCET_HOST_DEVICE void forward(const PreResults& out, const Trace& trace) {
-    for (int i = 0; i < n(); ++i) out.h_pre[own(i)] = sigmoid(logit(kPre, i)) + added_eps();
+    for (int i = 0; i < n(); ++i) out.h_pre[own(i)] = pre_weight(p_, logit(kPre, i));
     if (p_.head) return;
     for (int i = 0; i < n(); ++i) out.h_post[own(i)] = 2 * sigmoid(logit(kPost, i));
     if (trace.logits) {
@@ -121,7 +127,7 @@ class Gates {
     for (int i = 0; i < n(); ++i) {
       const float z = logit(kPre, i);
       const float d_h = given(d_out.h_pre, own(i)) + (p_.pre_mix ? 0 : g.dots[own(i)]);
-      factors[i] = p_.pre_mix ? p_.pre_mix[own(i)] : sigmoid(z) + added_eps();
+      factors[i] = p_.pre_mix ? p_.pre_mix[own(i)] : pre_weight(p_, z);
       set_d_logit(kPre, i, d_h * sigmoid_slope(z));
     }
     if (!p_.head) {
@@ -146,7 +152,6 @@ class Gates {
  private:
   enum Part : uint8_t { kPre, kPost, kRes };
 
-  static TERCET_HOST_DEVICE float sigmoid(float z) { return reciprocal(1 + expf(-z)); }
   static TERCET_HOST_DEVICE float sigmoid_slope(float z) {
     const float small = sigmoid(-fabsf(z));
     return small * (1 - small);

@@ -5,24 +5,10 @@ namespace {
 
 using namespace gpu;
 
-// Sinkhorn is a long chain of short steps, so its warps are spread over many blocks.
-constexpr int kGateTokens = kWarpThreads;
-
 template <int kStreams>
 __global__ void __launch_bounds__(kPassThreads)
     gates(const __grid_constant__ PreParams p, PartialSums sums, int pitch, float* scratch) {
-  const int first = block_index() * kGateTokens, count = min(kGateTokens, p.tokens - first);
-  for (int i = thread_index(); i < count * pitch; i += kPassThreads) {
-    const int64_t token = first + i / pitch;
-    const int row = i % pitch;
-    const float total = sums.total(token * pitch + row);
-    if (row < p.rows()) p.projection[token * p.rows() + row] = total;
-    if (row == pitch - 1) p.inv_rms[token] = inverse_rms(p, total);
-  }
-  __syncthreads();
-  if (thread_index() >= count) return;
-  const int token = first + thread_index();
-  Gates<kStreams>(p, token, {scratch + token, p.tokens}).forward(p.out, p.trace);
+  derive_gates<kStreams>(p, sums, pitch, scratch, block_index());
 }
 
 template <int kStreams>

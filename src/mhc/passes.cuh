@@ -61,10 +61,31 @@ struct alignas(16) SplitRowGradients {
   uint32_t high[kUsualRows / 2], low[kUsualRows / 2];
 };
 
+// Sinkhorn is a long chain of short steps, so its warps are spread over many blocks.
+inline constexpr int kGateTokens = gpu::kWarpThreads;
+
+// Finishes the projection of a block's tokens and derives their weights. `sums` has `pitch` values
+// for each token: the rows first, and the squares last. The usual streams need no scratch.
+template <int kStreams>
+TERCET_DEVICE void derive_gates(const PreParams& p, PartialSums sums, int pitch, float* scratch, int block) {
+  const int first = block * kGateTokens, count = min(kGateTokens, p.tokens - first);
+  for (int i = gpu::thread_index(); i < count * pitch; i += gpu::kPassThreads) {
+    const int64_t token = first + i / pitch;
+    const int row = i % pitch;
+    const float total = sums.total(token * pitch + row);
+    if (row < p.rows()) p.projection[token * p.rows() + row] = total;
+    if (row == pitch - 1) p.inv_rms[token] = inverse_rms(p, total);
+  }
+  __syncthreads();
+  if (gpu::thread_index() >= count) return;
+  const int token = first + gpu::thread_index();
+  const Strided own = kStreams ? Strided{} : Strided{scratch + token, p.tokens};
+  Gates<kStreams>(p, token, own).forward(p.out, p.trace);
+}
+
 // Each of these takes its own scratch, and so must also be called while planning.
 
-// Finishes the projection and derives the weights. `sums` has `pitch` values for each token: the
-// rows first, and the squares last.
+// Runs derive_gates for all tokens.
 void enqueue_gates(const PreParams& p, PartialSums sums, int pitch, Launch& launch);
 
 // Fills in `gradients` from their dots, and `split_d_m` if it is given.

@@ -37,6 +37,12 @@ def test_enough_tokens_to_wrap_every_ring(backend, operator):
     check_mhc(backend, operator, mhc_inputs(backend.device, operator, tokens=(10700,), width=24))
 
 
+@each_pre
+def test_more_slices_than_run_at_once(backend, operator):
+    """The first blocks of the sm90 sweep wait in vain for the last ones' sums."""
+    check_mhc(backend, operator, mhc_inputs(backend.device, operator, tokens=(2,), width=34000))
+
+
 @each_operator
 @named(
     {
@@ -92,6 +98,19 @@ def test_no_tokens(backend, operator, tokens):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_small_cases_of_every_kernel(gpu_backend, operator, dtype):
     check_mhc(gpu_backend, operator, mhc_inputs(gpu_backend.device, operator, dtype=dtype))
+
+
+@pytest.mark.sanitize
+@each_pre
+@named(
+    {
+        "slices_trade_sums": {"tokens": (200,), "width": 264},
+        "more_slices_than_a_warp_has_lanes": {"tokens": (3,), "width": 8456},
+        "given_weights": {"single_pass": True},
+    }
+)
+def test_small_cases_of_the_collapse(gpu_backend, operator, case):
+    check_mhc(gpu_backend, operator, mhc_inputs(gpu_backend.device, operator, **case))
 
 
 @pytest.mark.sanitize

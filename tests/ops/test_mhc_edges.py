@@ -90,6 +90,17 @@ def test_nan_stays_in_its_token(backend, operator):
     assert_identical(*({name: x[name][1:] for name in names} for x in (spoiled, clean)))
 
 
+@pytest.mark.parametrize("operator", ["mhc_pre", "mhc_post_pre"])
+def test_nan_changes_no_bit_of_later_tokens(backend, operator):
+    """A NaN looks like a missing sum to the sm90 sweep, which leaves the rest to another kernel."""
+    inputs = mhc_inputs(backend.device, operator, tokens=(300,), width=2048)
+    clean = getattr(backend, operator)(**inputs).h_in
+    inputs["x"][:16] = math.nan
+    spoiled = getattr(backend, operator)(**inputs).h_in
+    assert spoiled[:16].isnan().all()
+    assert_identical({"h_in": spoiled[16:]}, {"h_in": clean[16:]})
+
+
 def whole_and_from(backend, operator, inputs, first):
     """The results for the tokens from ``first`` on: among the others, and run alone."""
     per_token = inputs.keys() - {"phi", "alpha", "bias"}

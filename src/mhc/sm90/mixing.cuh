@@ -17,6 +17,15 @@ struct alignas(4 * kPairs) Packed {
   uint32_t pairs[kPairs];
 };
 
+inline constexpr int kChunkChannels = 8;  // 16 bytes
+using Chunk = Packed<kChunkChannels / 2>;
+
+// Stores a chunk that L2 need not keep. nvcc would split some plain assignments into four stores.
+TERCET_DEVICE void store_streaming(Chunk* to, const Chunk& chunk) {
+  const auto& [a, b, c, d] = chunk.pairs;
+  __stcs(reinterpret_cast<uint4*>(to), uint4{a, b, c, d});
+}
+
 // h_res and then h_post.
 struct alignas(16) Mixing {
   float weights[kSources][kStreams];
@@ -30,16 +39,25 @@ TERCET_DEVICE float add_dot(float2 a, float2 b, float sum) {
   return fmaf(a.y, b.y, fmaf(a.x, b.x, sum));
 }
 
-// The sum over i of weight(i) sources[i], rounded.
+// The sum over i of weight(i) sources[i], for one pair of channels.
+template <class T, int kCount, int kPairs, class Weight>
+TERCET_DEVICE float2 weighted_pair(const Packed<kPairs> (&sources)[kCount], int pair,
+                                   Weight weight) {
+  float2 sum{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    sum = multiply_add(weight(i), unpack<T>(sources[i].pairs[pair]), sum);
+  }
+  return sum;
+}
+
+// The same for all pairs, rounded.
 template <class T, int kCount, int kPairs, class Weight>
 TERCET_DEVICE Packed<kPairs> weighted_sum(const Packed<kPairs> (&sources)[kCount], Weight weight) {
   Packed<kPairs> result;
 #pragma unroll
   for (int k = 0; k < kPairs; ++k) {
-    float2 sum{};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      sum = multiply_add(weight(i), unpack<T>(sources[i].pairs[k]), sum);
+    const float2 sum = weighted_pair<T>(sources, k, weight);
     result.pairs[k] = pack<T>(sum.x, sum.y);
   }
   return result;
@@ -72,8 +90,7 @@ TERCET_DEVICE void merge_backward(const Mixing& mixing, Upstream d_y,
   }
 }
 
-// The passes around the gates, in tokens.cu.
-void enqueue_collapse(const PreParams& p, Launch& launch);
+// The pass before the gates' backward, in tokens.cu.
 void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch);
 
 }  // namespace tercet::mhc::sm90

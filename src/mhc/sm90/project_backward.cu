@@ -6,17 +6,16 @@
 // With a previous branch, u is merged again from x rather than read, and du goes on through post's
 // backward in fp32, so that neither touches global memory.
 //
-// A slice is 128 channels, one piece to a warp. Its parts of phi and of d_phi take 48 registers
-// each. phi and dm come as bf16 high and low parts, and all four products of those are added.
+// A slice is 128 channels, one piece to a worker. Its parts of phi and of d_phi take 48 registers
+// each. phi and dm come as bf16 high and low parts.
 #include "mhc/sm90/sweep.cuh"
 
 namespace tercet::mhc {
 namespace sm90 {
 namespace {
 
-constexpr int kChannels = kSweepWarps * kPieceChannels;
-constexpr int kStages = 4;
-constexpr int kMergingStages = 3;
+constexpr int kChannels = kWorkers * kPieceChannels;
+constexpr int kMaxWaves = 4;
 
 struct Job : PreBackwardParams {
   Schedule schedule;
@@ -29,92 +28,97 @@ struct alignas(16) Factors {
   float values[8];
 };
 
-// The padding keeps ldmatrix free of bank conflicts.
-struct PaddedRowGradients {
-  SplitRowGradients parts;
-  uint4 padding;
+// An odd number of chunks, so that those of eight tokens lie in different banks.
+struct Record {
+  SplitRowGradients d_m;
+  Factors factors;
+  Mixing mixing;
+};
+static_assert(sizeof(Record) % 32 == 16);
+
+template <bool kMerges>
+struct Stage {
+  Slab<kChannels> sources[kMerges ? kSources : kStreams];  // if merging, then their gradients
+  Slab<kChannels> d_streams[kStreams];                     // then u if merging, or else du
+  Slab<kChannels> d_h_in;
+  Record records[kStepTokens];
+  float sums[kWorkers][kMerges ? kStepTokens * kUsualMixing : 1];
 };
 
 template <bool kMerges>
-struct Storage {
-  struct Stage {
-    Slab<kChannels> sources[kMerges ? kSources : kStreams];  // if merging, then their gradients
-    Slab<kChannels> d_u[kStreams];                           // d_streams; if not merging, then du
-    Slab<kChannels> d_h_in;
-    PaddedRowGradients d_m[kStepTokens];
-    Factors factors[kStepTokens];
-    Mixing mixing[kStepTokens];
-  } ring[kMerges ? kMergingStages : kStages];
-  Slab<kChannels> merged[kStreams];
-  float warp_sums[kSweepWarps][kStepTokens * kUsualMixing];
-};
+constexpr int kStages = kMerges ? 4 : 5;
 
-// A lane's share of du: [stream][pair of channels][2 half + channel in the pair].
+template <bool kMerges>
+constexpr int kWorkerRegisters = kMerges ? 216 : 192;
+
+template <bool kMerges>
+using Storage = Ring<Stage<kMerges>, kStages<kMerges>>;
+
+// A lane's share of du: [stream][chunk of the piece][2 half + channel in the pair].
 using StreamGradients = float[kStreams][2][4];
 
-// The warp's piece of phi, and of its gradient.
+// A worker's piece of phi, and of its gradient.
 class Products {
  public:
-  explicit TERCET_DEVICE Products(const Job& p)
-      : first_channel_(own_slice(p.schedule) * kChannels + warp_index() * kPieceChannels) {}
-
-  TERCET_DEVICE void load_phi(const Job& p) {
-    const int column = lane_index() / 4;  // of mma's result; lane q gets columns 2 q and 2 q + 1
+  TERCET_DEVICE Products(const Job& p, const Share& share) {
 #pragma unroll
     for (int i = 0; i < 2 * kStreams; ++i) {
-      const int channel = first_channel_ + column / 2 * 4 + i % 2 * 2 + column % 2;
+      const int channel = first_channel(share) + i % 2 * kChunkChannels + lane_index() / 4;
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
         const int row = 8 * group + lane_index() % 4 * 2;
-        phi_[i / 2][i % 2][group] =
-            split(phi_at(p, row, i / 2, channel), phi_at(p, row + 1, i / 2, channel));
+        phi_[i][group] = split(phi_at(p, row, i / 2, channel), phi_at(p, row + 1, i / 2, channel));
       }
     }
   }
 
-  // d_u += dm phi. The depth of each mma is a group's high parts and then its low parts.
-  TERCET_DEVICE void add_stream_gradients(const PaddedRowGradients* d_m,
-                                          StreamGradients& d_u) const {
+  // d_u += dm phi. An mma's depth is two groups of rows, or both parts of the third.
+  TERCET_DEVICE void add_stream_gradients(const Record* records, StreamGradients& d_u) const {
+    const auto add = [&](const Fragment& d_m, auto first, auto second) {
 #pragma unroll
-    for (int i = 0; i < 2 * kRowGroups; ++i) {
-      const Fragment left = ldmatrix(address(d_m, i / 2, i % 2 == 0));
-#pragma unroll
-      for (int k = 0; k < 2 * kStreams; ++k) {
-        const SplitPair right = phi_[k / 2][k % 2][i / 2];
-        mma<bf16>(d_u[k / 2][k % 2], left, right.high, right.low);
-      }
-    }
+      for (int i = 0; i < 2 * kStreams; ++i) mma<bf16>(d_u[i / 2][i % 2], d_m, first(i), second(i));
+    };
+    const auto high = [&](int group) { return [&, group](int i) { return phi_[i][group].high; }; };
+    const auto low = [&](int group) { return [&, group](int i) { return phi_[i][group].low; }; };
+    const Fragment high_pair = ldmatrix(address(records, 0, 1));
+    const Fragment low_pair = ldmatrix(address(records, kRowGroups, 1));
+    const Fragment high_third = ldmatrix(address(records, 2, 0));
+    const Fragment low_third = ldmatrix(address(records, kRowGroups + 2, 0));
+    add(high_pair, high(0), high(1));
+    add(high_pair, low(0), low(1));
+    add(low_pair, high(0), high(1));
+    add(high_third, high(2), low(2));
+    add(low_third, high(2), low(2));
   }
 
   // d_phi^T += u^T dm
   template <class T>
-  TERCET_DEVICE void add_phi_gradients(const PaddedRowGradients* d_m, const Slab<kChannels>* u) {
-    Fragment right[kRowGroups];
+  TERCET_DEVICE void add_phi_gradients(const Record* records, Slab<kChannels>* u) {
+    Fragment d_m[kRowGroups];  // each is two of the six chunks
 #pragma unroll
-    for (int group = 0; group < kRowGroups; ++group)
-      right[group] = ldmatrix<true>(address(d_m, group, false));
+    for (int i = 0; i < kRowGroups; ++i) d_m[i] = ldmatrix<true>(address(records, 2 * i, 1));
     const int lane = lane_index(), token = lane / 16 * 8 + lane % 8;
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
-      const uint16_t* row = &u[stream].rows[token][warp_index() * kPieceChannels + (lane & 8)];
-      for_each_bf16_part<T>(ldmatrix<true>(shared_address(row)), [&](const Fragment& left) {
+      const uint32_t row = shared_address(&u[stream].at(token, 2 * warp_index() + lane / 8 % 2));
+      for_each_bf16_part<T>(ldmatrix<true>(row), [&](const Fragment& left) {
 #pragma unroll
-        for (int group = 0; group < kRowGroups; ++group) {
-          mma<bf16>(d_phi_[stream][group], left, right[group].pairs[2], right[group].pairs[3]);
-          mma<bf16>(d_phi_[stream][group], left, right[group].pairs[0], right[group].pairs[1]);
+        for (int chunk = 2 * kRowGroups - 1; chunk >= 0; --chunk) {
+          const uint32_t* right = d_m[chunk / 2].pairs + chunk % 2 * 2;
+          mma<bf16>(d_phi_[stream][chunk % kRowGroups], left, right[0], right[1]);
         }
       });
     }
   }
 
-  TERCET_DEVICE void store_phi_gradients(const Job& p) const {
-    float* to = p.d_phi_runs.part(own_run(p.schedule));
+  TERCET_DEVICE void store_phi_gradients(const Job& p, const Share& share) const {
+    float* to = p.d_phi_runs.part(share.run);
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
 #pragma unroll
       for (int i = 0; i < 4 * kRowGroups; ++i) {
         const int row = fragment_column(lane_index(), i);
-        const int channel = first_channel_ + fragment_row(lane_index(), i);
+        const int channel = first_channel(share) + fragment_row(lane_index(), i);
         if (row >= p.rows() || channel >= p.width) continue;
         to[int64_t{row} * p.columns() + (stream * p.width + channel)] =
             d_phi_[stream][i / 4][i % 4];
@@ -123,75 +127,152 @@ class Products {
   }
 
  private:
-  // For ldmatrix: a group of rows for both halves of the tokens, in one part and then the other.
-  static TERCET_DEVICE uint32_t address(const PaddedRowGradients* d_m, int group, bool low_first) {
-    const SplitRowGradients& parts = d_m[lane_index() % 16].parts;
-    const bool low = (lane_index() < 16) == low_first;
-    return shared_address((low ? parts.low : parts.high) + 4 * group);
+  static TERCET_DEVICE int first_channel(const Share& share) {
+    return share.slice * kChannels + warp_index() * kPieceChannels;
   }
 
-  int first_channel_;
-  SplitPair phi_[kStreams][2][kRowGroups];
+  // For ldmatrix: two chunks of dm for all tokens. It has the groups' high and then low parts.
+  static TERCET_DEVICE uint32_t address(const Record* records, int first, int distance) {
+    return shared_address(&records[lane_index() % 16].d_m) +
+           16 * (first + lane_index() / 16 * distance);
+  }
+
+  SplitPair phi_[2 * kStreams][kRowGroups];
   float d_phi_[kStreams][kRowGroups][4] = {};
 };
 
-// The terms of du that need no phi.
-template <class T, class Stage>
-TERCET_DEVICE void start_stream_gradients(Stage& stage, Slab<kChannels>* u, bool has_d_streams,
-                                          StreamGradients& d_u) {
+// For ldmatrix and stmatrix. pairs[i] is then in stream i, own_token(half) and the piece's chunk k.
+TERCET_DEVICE uint32_t across(Slab<kChannels>* streams, int half, int k) {
+  return shared_address(
+      &streams[lane_index() / 8].at(8 * half + lane_index() % 8, 2 * warp_index() + k));
+}
+
+// Adds the terms of du that need no phi to one pair of channels, and returns it.
+TERCET_DEVICE float2 with_own_terms(const float* d_u, const Factors& factors, int stream,
+                                    float2 d_h_in, float2 u) {
+  return multiply_add(factors.values[kStreams], u,
+                      multiply_add(factors.values[stream], d_h_in, {d_u[0], d_u[1]}));
+}
+
+template <class T>
+TERCET_DEVICE void finish_gradients(const StreamGradients& d_u, Stage<false>& stage) {
+  const Fragment d_h_in = ldmatrix(stage.d_h_in.piece(warp_index()));
+  const Factors factors[] = {stage.records[own_token(0)].factors,
+                             stage.records[own_token(1)].factors};
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Factors factors = stage.factors[own_token(half)];
-    const Quad d_h_in = stage.d_h_in.own(warp_index(), half);
+  for (int j = 0; j < kStreams; ++j) {
+    Fragment own = ldmatrix(stage.sources[j].piece(warp_index()));
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) {
-      const Quad own = u[i].own(warp_index(), half);
-      const Quad given = has_d_streams ? stage.d_u[i].own(warp_index(), half) : Quad{};
-#pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        float2 sum = unpack<T>(given.pairs[k]);
-        sum = multiply_add(factors.values[i], unpack<T>(d_h_in.pairs[k]), sum);
-        sum = multiply_add(factors.values[kStreams], unpack<T>(own.pairs[k]), sum);
-        d_u[i][k][2 * half] = sum.x;
-        d_u[i][k][2 * half + 1] = sum.y;
-      }
+    for (int i = 0; i < 4; ++i) {
+      const float2 sum = with_own_terms(d_u[j][i / 2] + i % 2 * 2, factors[i % 2], j,
+                                        unpack<T>(d_h_in.pairs[i]), unpack<T>(own.pairs[i]));
+      own.pairs[i] = pack<T>(sum.x, sum.y);
     }
+    stmatrix(stage.d_streams[j].piece(warp_index()), own);
   }
 }
 
+// Leaves u, the sources' gradients in their place, and the worker's sums for the weights'.
 template <class T>
-TERCET_DEVICE void round_stream_gradients(const StreamGradients& d_u, Slab<kChannels>* to) {
-#pragma unroll
-  for (int i = 0; i < 2 * kStreams; ++i) {
-    const int half = i % 2;
-    const auto pair = [&](int k) {
-      return pack<T>(d_u[i / 2][k][2 * half], d_u[i / 2][k][2 * half + 1]);
-    };
-    to[i / 2].own(warp_index(), half) = {pair(0), pair(1)};
-  }
-}
-
-// Replaces the sources by their gradients, and leaves the warp's sums for the weights'.
-template <class T>
-TERCET_DEVICE void unmerge(const StreamGradients& d_u, Storage<true>::Stage& stage, float* sums) {
+TERCET_DEVICE void finish_gradients(const StreamGradients& d_u, Stage<true>& stage) {
+  const Fragment d_h_in = ldmatrix(stage.d_h_in.piece(warp_index()));
+  Fragment h_out = ldmatrix(stage.sources[kStreams].piece(warp_index()));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Mixing mixing = stage.mixing[own_token(half)];
-    Quad sources[kSources];
-#pragma unroll
-    for (int i = 0; i < kSources; ++i) sources[i] = stage.sources[i].own(warp_index(), half);
+    const Factors factors = stage.records[own_token(half)].factors;
+    const Mixing mixing = stage.records[own_token(half)].mixing;
+    Fragment x[] = {ldmatrix(across(stage.sources, half, 0)),
+                    ldmatrix(across(stage.sources, half, 1))};
     float d_mixing[kUsualMixing] = {};
-    const auto d_y = [&](int j, int k) {
-      return float2{d_u[j][k][2 * half], d_u[j][k][2 * half + 1]};
-    };
-    merge_backward<T>(mixing, d_y, sources, d_mixing);
 #pragma unroll
-    for (int i = 0; i < kSources; ++i) stage.sources[i].own(warp_index(), half) = sources[i];
+    for (int k = 0; k < 2; ++k) {
+      auto& [a, b, c, d] = x[k].pairs;
+      Packed<1> sources[kSources] = {{a}, {b}, {c}, {d}, {h_out.pairs[2 * k + half]}};
+      Fragment u;
+      float2 d_y[kStreams];
+#pragma unroll
+      for (int j = 0; j < kStreams; ++j) {
+        const float2 exact = weighted_pair<T>(sources, 0, [&](int i) { return mixing.weights[i][j]; });
+        u.pairs[j] = pack<T>(exact.x, exact.y);
+        d_y[j] = with_own_terms(d_u[j][k] + 2 * half, factors, j,
+                                unpack<T>(d_h_in.pairs[2 * k + half]), exact);
+      }
+      stmatrix(across(stage.d_streams, half, k), u);
+      merge_backward<T>(mixing, [&](int j, int /*pair*/) { return d_y[j]; }, sources, d_mixing);
+#pragma unroll
+      for (int i = 0; i < kStreams; ++i) x[k].pairs[i] = sources[i].pairs[0];
+      h_out.pairs[2 * k + half] = sources[kStreams].pairs[0];
+      stmatrix(across(stage.sources, half, k), x[k]);
+    }
     constexpr int kLaneSums = kUsualMixing / 4;
     sum_and_spread<2, 1, kUsualMixing>(d_mixing);
+    float* sums = stage.sums[warp_index()] + own_token(half) * kUsualMixing;
 #pragma unroll
-    for (int k = 0; k < kLaneSums; ++k) {
-      sums[own_token(half) * kUsualMixing + lane_index() % 4 * kLaneSums + k] = d_mixing[k];
+    for (int k = 0; k < kLaneSums; ++k) sums[lane_index() % 4 * kLaneSums + k] = d_mixing[k];
+  }
+  stmatrix(stage.sources[kStreams].piece(warp_index()), h_out);
+  __syncwarp();  // d_phi reads what other lanes have merged
+}
+
+template <class T, bool kMerges>
+TERCET_DEVICE void work(const Job& p, const Share& share, Storage<kMerges>& ring) {
+  Products products(p, share);
+  ring.for_each_stage(share.steps, [&](Stage<kMerges>& stage) {
+    StreamGradients d_u;
+#pragma unroll
+    for (int j = 0; j < kStreams; ++j) {
+      const Fragment given = ldmatrix(stage.d_streams[j].piece(warp_index()));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack<T>(given.pairs[i]);
+        d_u[j][i / 2][i % 2 * 2] = pair.x;
+        d_u[j][i / 2][i % 2 * 2 + 1] = pair.y;
+      }
+    }
+    __syncwarp();  // other lanes will write over d_streams
+    products.add_stream_gradients(stage.records, d_u);
+    finish_gradients<T>(d_u, stage);
+    products.add_phi_gradients<T>(stage.records, kMerges ? stage.d_streams : stage.sources);
+  });
+  products.store_phi_gradients(p, share);
+}
+
+template <bool kMerges>
+TERCET_DEVICE void load(const Job& p, const Cargo<kChannels>& cargo, Stage<kMerges>& stage) {
+  Record& record = stage.records[mover_index()];
+  if constexpr (kMerges) {
+    cargo.load_sources(p, stage.sources, record.mixing);
+  } else {
+    cargo.load<kStreams>(p.x, stage.sources);
+  }
+  cargo.load<kStreams>(p.d_out.streams, stage.d_streams);
+  cargo.load<1>(p.d_out.h_in, &stage.d_h_in);
+  cargo.load_record(p.d_m, record.d_m);
+  cargo.load_record(p.factors, record.factors);
+}
+
+template <bool kMerges>
+TERCET_DEVICE void store(const Job& p, int slice, const Cargo<kChannels>& cargo, Stage<kMerges>& stage) {
+  cargo.store<kStreams>(kMerges ? stage.sources : stage.d_streams, p.d_x);
+  if constexpr (kMerges) {
+    cargo.store<1>(stage.sources + kStreams, p.d_previous.h_out);
+    const int first = 2 * mover_lane();
+    if (!cargo.exists() || first >= kUsualMixing) return;
+    float* to = p.d_mixing.part(slice) + int64_t{cargo.token()} * kUsualMixing;
+    *reinterpret_cast<float2*>(to + first) =
+        sum_over_workers(stage.sums, mover_index() * kUsualMixing + first);
+  }
+}
+
+template <bool kMerges>
+TERCET_DEVICE void move(const Job& p, const Share& share, Storage<kMerges>& ring) {
+  const int steps = share.steps;
+#pragma unroll 1
+  for (int step = -kStages<kMerges>; step < steps; ++step) {
+    if (step >= 0) store(p, share.slice, {p, share, step}, ring.wait_for_workers(step));
+    if (const int next = step + kStages<kMerges>; next < steps) {
+      load(p, {p, share, next}, ring[next]);
+      ring.announce_loads(next);
     }
   }
 }
@@ -199,50 +280,10 @@ TERCET_DEVICE void unmerge(const StreamGradients& d_u, Storage<true>::Stage& sta
 template <class T, bool kMerges>
 __global__ void __launch_bounds__(kSweepThreads, 1)
     project_backward(const __grid_constant__ Job p) {
-  using Stage = Storage<kMerges>::Stage;
-  auto& shared = shared_storage<Storage<kMerges>>();
-  const bool has_d_streams = static_cast<bool>(p.d_out.streams);
-  Products products(p);
-  const auto load = [&](const Step<kChannels>& step, Stage& stage) {
-    if constexpr (kMerges) {
-      step.load_sources(p, stage.sources, stage.mixing);
-    } else {
-      step.load<kStreams>(p.x, stage.sources);
-    }
-    if (has_d_streams) step.load<kStreams>(p.d_out.streams, stage.d_u);
-    step.load<1>(p.d_out.h_in, &stage.d_h_in);
-    step.load_records<sizeof(SplitRowGradients)>(p.d_m, stage.d_m);
-    step.load_records<sizeof(Factors)>(p.factors, stage.factors);
-  };
-  const auto compute = [&](Stage& stage) {
-    Slab<kChannels>* u = kMerges ? shared.merged : stage.sources;
-    if constexpr (kMerges) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Mixing mixing = stage.mixing[own_token(half)];
-        merge_piece<T>(mixing, stage.sources, u, warp_index(), half);
-      }
-      __syncwarp();  // ldmatrix reads what other lanes have merged
-    }
-    StreamGradients d_u;
-    start_stream_gradients<T>(stage, u, has_d_streams, d_u);
-    products.add_stream_gradients(stage.d_m, d_u);
-    products.add_phi_gradients<T>(stage.d_m, u);
-    if constexpr (kMerges) {
-      unmerge<T>(d_u, stage, shared.warp_sums[warp_index()]);
-    } else {
-      round_stream_gradients<T>(d_u, stage.d_u);
-    }
-  };
-  const auto store = [&](const Step<kChannels>& step, Stage& stage) {
-    step.store<kStreams>(kMerges ? stage.sources : stage.d_u, p.d_x);
-    if constexpr (kMerges) {
-      step.store<1>(stage.sources + kStreams, p.d_previous.h_out);
-      step.store_sums<kUsualMixing>(shared.warp_sums, p.d_mixing);
-    }
-  };
-  sweep<kChannels>(p, p.schedule, shared.ring, [&] { products.load_phi(p); }, load, compute, store);
-  products.store_phi_gradients(p);
+  auto& ring = shared_storage<Storage<kMerges>>();
+  ring.init();
+  const Share share(p, p.schedule);
+  take_roles<kWorkerRegisters<kMerges>>([&] { work<T, kMerges>(p, share, ring); }, [&] { move<kMerges>(p, share, ring); });
 }
 
 }  // namespace
@@ -250,7 +291,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
 
 void pre_backward_sm90(const PreBackwardParams& p, Launch& launch) {
   using namespace sm90;
-  const Schedule schedule = Schedule::of(p, kChannels, launch);
+  const Schedule schedule = Schedule::of(p, kChannels, kMaxWaves, launch);
   const GateGradients gradients = GateGradients::take(p, launch);
   auto* d_m = launch.take<SplitRowGradients>(p.tokens);
   const Job job{
@@ -264,7 +305,8 @@ void pre_backward_sm90(const PreBackwardParams& p, Launch& launch) {
   enqueue_gates_backward(p, gradients, d_m, launch);
   with_form(p, [&]<class T, bool kMerges>() {
     if (launch.planning()) return;
-    enqueue(launch, project_backward<T, kMerges>, schedule.grid(sizeof(Storage<kMerges>)), job);
+    enqueue(launch, project_backward<T, kMerges>,
+            {schedule.blocks(), kSweepThreads, sizeof(Storage<kMerges>)}, job);
   });
   enqueue_totals(p, gradients, job.d_phi_runs, job.d_mixing, launch);
 }

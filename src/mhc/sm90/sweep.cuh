@@ -3,10 +3,11 @@
 // memory, 16 to a step. Sums over channels leave in parts, one for each slice.
 //
 // The blocks of a slice take the steps in turn, so the whole grid moves through memory together.
+// Those that take the same steps, one for each slice, make a run.
 //
-// A warp works on pieces of 16 tokens by 16 channels. Lane 4 g + q has tokens g and g + 8, the two
-// halves, and of each the channels from 4 q to 4 q + 3. That is the layout of mma's operands and
-// results once a piece's channels are renumbered, which costs nothing if phi is loaded to match.
+// Eight workers, which are warps, compute on pieces of 16 tokens by 16 channels and never touch
+// global memory. Sixteen movers, which are half warps, each bring in and take out one token of every
+// step. Warps meet only at the ring's barriers, so a full memory queue stalls no arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -18,35 +19,28 @@ namespace tercet::mhc::sm90 {
 
 inline constexpr int kStepTokens = 16;
 inline constexpr int kPieceChannels = 16;
-inline constexpr int kSweepWarps = 8;
-inline constexpr int kSweepThreads = kSweepWarps * kWarpThreads;
+inline constexpr int kWorkers = 8;
+inline constexpr int kMoverLanes = 16;
+inline constexpr int kRoleThreads = kWorkers * kWarpThreads;
+inline constexpr int kSweepThreads = 2 * kRoleThreads;
 inline constexpr int kRowGroups = kUsualRows / 8;  // mma takes phi's rows eight at a time
+static_assert(kStepTokens * kMoverLanes == kRoleThreads);
 
-using Quad = Packed<2>;
-
-TERCET_DEVICE int own_token(int half) { return lane_index() / 4 + 8 * half; }
-
-// One vector of a step's tokens. The padding spreads four tokens' pieces over all the banks.
+// One vector of a step's tokens. The swizzle spreads eight tokens' chunks over all the banks.
 template <int kChannels>
-struct alignas(16) Slab {
-  uint16_t rows[kStepTokens][kChannels + kPieceChannels];
+struct alignas(128) Slab {
+  Chunk chunks[kStepTokens][kChannels / kChunkChannels];
 
-  TERCET_DEVICE Quad& own(int piece, int half) {
-    return *reinterpret_cast<Quad*>(
-        &rows[own_token(half)][piece * kPieceChannels + lane_index() % 4 * 4]);
+  TERCET_DEVICE Chunk& at(int token, int chunk) { return chunks[token][chunk ^ token % 8]; }
+
+  // For ldmatrix and stmatrix. pairs[2 k + half] is then in own_token(half) and the k-th chunk.
+  TERCET_DEVICE uint32_t piece(int index) {
+    return shared_address(&at(lane_index() % 16, 2 * index + lane_index() / 16));
   }
 };
 
-// Merges a branch into the lane's channels of one token. `to` may be the sources.
-template <class T, int kChannels>
-TERCET_DEVICE void merge_piece(const Mixing& mixing, Slab<kChannels>* sources, Slab<kChannels>* to,
-                               int piece, int half) {
-  Quad own[kSources];
-#pragma unroll
-  for (int i = 0; i < kSources; ++i) own[i] = sources[i].own(piece, half);
-#pragma unroll
-  for (int j = 0; j < kStreams; ++j) to[j].own(piece, half) = merged<T>(mixing, own, j);
-}
+// A worker's lane has two tokens of each step.
+TERCET_DEVICE int own_token(int half) { return lane_index() / 4 + 8 * half; }
 
 // Calls use(part) with bf16 fragments whose sum is exactly the given one.
 template <class T, class Use>
@@ -67,17 +61,22 @@ TERCET_DEVICE void for_each_bf16_part(const Fragment& whole, Use use) {
   }
 }
 
+// An element of phi, or 0 past its last row or channel.
+TERCET_DEVICE float phi_at(const PreInputs& p, int row, int stream, int channel) {
+  if (row >= p.rows() || channel >= p.width) return 0;
+  return p.phi[int64_t{row} * p.columns() + (stream * p.width + channel)];
+}
+
 // How many slices there are, and how many blocks share the tokens of each.
 struct Schedule {
   int slices;
   int runs;
 
   // Takes the fewest waves of blocks that leave under a tenth of the SMs idle.
-  static Schedule of(const Sizes& p, int slice_channels, const Launch& launch) {
-    constexpr int kMaxWaves = 4;
+  static Schedule of(const Sizes& p, int slice_channels, int max_waves, const Launch& launch) {
     const int slices = ceil_div(p.width, slice_channels);
     int runs = 0;
-    for (int waves = 1; waves <= kMaxWaves; ++waves) {
+    for (int waves = 1; waves <= max_waves; ++waves) {
       const int places = waves * launch.multiprocessors();
       runs = std::max(places / slices, 1);
       if (10 * runs * slices >= 9 * places) break;
@@ -85,128 +84,168 @@ struct Schedule {
     return {slices, std::min(runs, ceil_div(p.tokens, kStepTokens))};
   }
 
-  [[nodiscard]] Grid grid(size_t shared_bytes) const {
-    return {int64_t{slices} * runs, kSweepThreads, shared_bytes};
-  }
+  [[nodiscard]] TERCET_HOST_DEVICE int blocks() const { return slices * runs; }
 };
 
-// A step's tokens in a block's slice. What lies past the tensors' ends reads as zeros.
-template <int kChannels>
-class Step {
+// A block's place in the schedule. `uniform` keeps the compiler from dividing again in every step.
+struct Share {
+  int slice, run, runs, steps;
+
+  TERCET_DEVICE Share(const Sizes& p, Schedule schedule)
+      : slice(uniform(block_index() % schedule.slices)),
+        run(uniform(block_index() / schedule.slices)),
+        runs(schedule.runs),
+        steps(uniform(ceil_div(ceil_div(p.tokens, kStepTokens) - run, runs))) {}
+};
+
+// The stages, and the barriers that hand each from the movers to the workers and back.
+template <class Stage, int kStages>
+class Ring {
  public:
-  TERCET_DEVICE Step(const Sizes& p, int slice, int first_token)
-      : slice_(slice),
-        first_token_(first_token),
-        tokens_(min(kStepTokens, p.tokens - first_token)),
-        channel_(slice * kChannels + own_channel()),
-        has_channel_(channel_ < p.width) {}
-
-  template <int kCount>
-  TERCET_DEVICE void load(const Rows& from, Slab<kChannels>* to) const {
-    for_each_chunk<kCount>(from, to, [](const uint16_t* global, uint16_t* shared, bool exists) {
-      cp_async(shared_address(shared), global, exists ? 16 : 0);
-    });
+  // The whole block must call it.
+  TERCET_DEVICE void init() {
+    if (thread_index() < kStages) {
+      loaded_[thread_index()].init(2 * kRoleThreads);
+      computed_[thread_index()].init(kRoleThreads);
+    }
+    __syncthreads();
   }
 
-  template <int kCount>
-  TERCET_DEVICE void store(Slab<kChannels>* from, const Rows& to) const {
-    for_each_chunk<kCount>(to, from, [](uint16_t* global, const uint16_t* shared, bool exists) {
-      if (exists) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
-    });
+  TERCET_DEVICE Stage& operator[](int step) { return stages_[place(step)]; }
+
+  // A mover has finished with the stage's last step, and has started all its copies for this one.
+  TERCET_DEVICE void announce_loads(int step) {
+    loaded_[place(step)].arrive();
+    loaded_[place(step)].arrive_after_copies();
   }
 
-  // Copies kBytes for each token into an array of records, from a byte of each record on.
-  template <int kBytes, class Record>
-  TERCET_DEVICE void load_records(const void* from, Record* to, int first_byte = 0) const {
-    const int token = thread_index() / (kBytes / 16), byte = thread_index() % (kBytes / 16) * 16;
-    if (token >= kStepTokens) return;
-    const int64_t offset = int64_t{first_token_ + min(token, tokens_ - 1)} * kBytes + byte;
-    cp_async(shared_address(to + token) + first_byte + byte,
-             static_cast<const std::byte*>(from) + offset, token < tokens_ ? 16 : 0);
+  TERCET_DEVICE Stage& wait_for_workers(int step) {
+    computed_[place(step)].wait(static_cast<int>(static_cast<unsigned>(step) / kStages));
+    return stages_[place(step)];
   }
 
-  // The streams, and the branch that is to be merged into them.
-  TERCET_DEVICE void load_sources(const PreInputs& p, Slab<kChannels>* sources,
-                                  Mixing* mixing) const {
-    constexpr int kRowBytes = kStreams * sizeof(float);
-    load<kStreams>(p.x, sources);
-    load<1>(p.previous.h_out, sources + kStreams);
-    load_records<kStreams * kRowBytes>(p.previous.h_res, mixing);
-    load_records<kRowBytes>(p.previous.h_post, mixing, kStreams * kRowBytes);
-  }
-
-  // Adds up what the warps found for each token, as this slice's part.
-  template <int kCount>
-  TERCET_DEVICE void store_sums(const float (&warp_sums)[kSweepWarps][kStepTokens * kCount],
-                                const PartialSums& to) const {
-    for (int i = thread_index(); i < tokens_ * kCount; i += kSweepThreads) {
-      float sum = 0;
-#pragma unroll
-      for (const auto& own : warp_sums) sum += own[i];
-      to.part(slice_)[int64_t{first_token_} * kCount + i] = sum;
+  // A worker's loop.
+  template <class Compute>
+  TERCET_DEVICE void for_each_stage(int steps, Compute compute) {
+#pragma unroll 1
+    for (Cursor<kStages> at; steps > 0; --steps, ++at) {
+      loaded_[at.index].wait(at.phase);
+      compute(stages_[at.index]);
+      computed_[at.index].arrive();
     }
   }
 
  private:
-  static constexpr int kRowChunks = kChannels / 8;
-  static constexpr int kPassTokens = kSweepThreads / kRowChunks;
+  static TERCET_DEVICE unsigned place(int step) { return static_cast<unsigned>(step) % kStages; }
 
-  static TERCET_DEVICE int own_channel() { return thread_index() % kRowChunks * 8; }
-
-  template <int kCount, class Visit>
-  TERCET_DEVICE void for_each_chunk(const Rows& rows, Slab<kChannels>* slabs, Visit visit) const {
-#pragma unroll
-    for (int pass = 0; pass < kStepTokens / kPassTokens; ++pass) {
-      const int token = pass * kPassTokens + thread_index() / kRowChunks;
-      const bool exists = has_channel_ && token < tokens_;
-      uint16_t* global =
-          rows.at<uint16_t>({0, exists ? first_token_ + token : 0}) + (exists ? channel_ : 0);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        visit(global + i * rows.head_stride, &slabs[i].rows[token][own_channel()], exists);
-      }
-    }
-  }
-
-  int slice_, first_token_, tokens_, channel_;
-  bool has_channel_;
+  Stage stages_[kStages];
+  Barrier loaded_[kStages], computed_[kStages];
 };
 
-TERCET_DEVICE int own_slice(Schedule schedule) { return block_index() % schedule.slices; }
-TERCET_DEVICE int own_run(Schedule schedule) { return block_index() / schedule.slices; }
-
-// Takes each of the block's steps through load(step, stage), compute(stage) and store(step, stage).
-// `prepare()` runs once, while the first loads are in flight.
-template <int kChannels, class Stage, int kStages, class Prepare, class Load, class Compute,
-          class Store>
-TERCET_DEVICE void sweep(const Sizes& p, Schedule schedule, Stage (&ring)[kStages], Prepare prepare,
-                         Load load, Compute compute, Store store) {
-  const int slice = own_slice(schedule), stride = schedule.runs * kStepTokens;
-  int next = own_run(schedule) * kStepTokens;
-  const auto load_next = [&](Stage& stage) {
-    if (next < p.tokens) load(Step<kChannels>(p, slice, next), stage);
-    cp_async_commit();
-    next += stride;
-  };
-  int token = next;
-#pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) load_next(ring[i]);
-  prepare();
-#pragma unroll 1
-  for (Cursor<kStages> at; token < p.tokens; token += stride, ++at) {
-    cp_async_wait<kStages - 2>();
-    __syncthreads();  // this step has landed, and the one before has been stored
-    load_next(ring[at.previous_index()]);
-    compute(ring[at.index]);
-    __syncthreads();  // every warp's results are in shared memory
-    store(Step<kChannels>(p, slice, token), ring[at.index]);
+// Gives the workers kWorkerRegisters and the movers the rest, and calls each one's function.
+template <int kWorkerRegisters, class Work, class Move>
+TERCET_DEVICE void take_roles(Work work, Move move) {
+  constexpr int kLaunchRegisters = 65536 / kSweepThreads;
+  if (warpgroup_index() < kRoleThreads / kWarpgroupThreads) {
+    setmaxnreg<kWorkerRegisters, kLaunchRegisters>();
+    work();
+  } else {
+    setmaxnreg<2 * kLaunchRegisters - kWorkerRegisters, kLaunchRegisters>();
+    move();
   }
 }
 
-// An element of phi, or 0 past its last row or channel.
-TERCET_DEVICE float phi_at(const PreInputs& p, int row, int stream, int channel) {
-  if (row >= p.rows() || channel >= p.width) return 0;
-  return p.phi[int64_t{row} * p.columns() + (stream * p.width + channel)];
+TERCET_DEVICE int mover_index() { return thread_index() / kMoverLanes % kStepTokens; }
+TERCET_DEVICE int mover_lane() { return thread_index() % kMoverLanes; }
+
+// A mover's token of one step, in the block's slice. What lies past the tensors' ends loads as
+// zeros. A lane always takes the same chunks of a slab, so it can refill them as soon as they are out.
+template <int kChannels>
+class Cargo {
+ public:
+  static constexpr int kLaneChunks = kChannels / kChunkChannels / kMoverLanes;
+
+  TERCET_DEVICE Cargo(const Sizes& p, const Share& share, int step)
+      : token_((share.run + step * share.runs) * kStepTokens + mover_index()),
+        channel_(share.slice * kChannels + mover_lane() * kChunkChannels),
+        exists_(token_ < p.tokens),
+        channels_left_(exists_ ? p.width - channel_ : 0) {
+    __builtin_assume(token_ >= 0 && channel_ >= 0);
+  }
+
+  [[nodiscard]] TERCET_DEVICE int token() const { return token_; }
+  [[nodiscard]] TERCET_DEVICE bool exists() const { return exists_; }
+  [[nodiscard]] TERCET_DEVICE bool has_chunk(int index) const {
+    return index * kChunkStride < channels_left_;
+  }
+
+  [[nodiscard]] TERCET_DEVICE Chunk* in(const Rows& rows, int stream, int index) const {
+    return reinterpret_cast<Chunk*>(rows.at<uint16_t>({0, token_}, stream) + channel_) +
+           index * kMoverLanes;
+  }
+  static TERCET_DEVICE Chunk& in(Slab<kChannels>& slab, int index) {
+    return (&slab.at(mover_index(), mover_lane()))[index * kMoverLanes];
+  }
+
+  template <int kCount>
+  TERCET_DEVICE void load(const Rows& from, Slab<kChannels>* to) const {
+#pragma unroll
+    for (int i = 0; i < kCount * kLaneChunks; ++i) {
+      const int stream = i / kLaneChunks, index = i % kLaneChunks;
+      cp_async(shared_address(&in(to[stream], index)), in(from, stream, index),
+               from && has_chunk(index) ? 16 : 0);
+    }
+  }
+
+  // Copies the token's entry in an array of Record.
+  template <class Record>
+  TERCET_DEVICE void load_record(const void* from, Record& to) const {
+    const int byte = 16 * mover_lane();
+    if (byte >= sizeof(Record)) return;
+    cp_async(shared_address(&to) + byte,
+             static_cast<const std::byte*>(from) + token_ * sizeof(Record) + byte, exists_ ? 16 : 0);
+  }
+
+  // The streams, and the branch that is to be merged into them.
+  TERCET_DEVICE void load_sources(const PreInputs& p, Slab<kChannels>* sources,
+                                  Mixing& mixing) const {
+    load<kStreams>(p.x, sources);
+    load<1>(p.previous.h_out, sources + kStreams);
+    load_record(p.previous.h_res, reinterpret_cast<float(&)[kStreams * kStreams]>(mixing.weights));
+    load_record(p.previous.h_post, mixing.weights[kStreams]);
+  }
+
+  template <int kCount>
+  TERCET_DEVICE void store(Slab<kChannels>* from, const Rows& to) const {
+#pragma unroll
+    for (int index = 0; index < kLaneChunks; ++index) {
+      if (!has_chunk(index)) break;
+      Chunk chunks[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) chunks[i] = in(from[i], index);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) store_streaming(in(to, i, index), chunks[i]);
+    }
+  }
+
+ private:
+  static constexpr int kChunkStride = kMoverLanes * kChunkChannels;
+
+  int token_, channel_;
+  bool exists_;
+  int channels_left_;
+};
+
+// Adds up a pair of neighbours in what each worker has found.
+template <int kCount>
+TERCET_DEVICE float2 sum_over_workers(const float (&sums)[kWorkers][kCount], int first) {
+  float2 total{};
+#pragma unroll
+  for (const auto& own : sums) {
+    const float2 pair = *reinterpret_cast<const float2*>(own + first);
+    total = {total.x + pair.x, total.y + pair.y};
+  }
+  return total;
 }
 
 // Calls function.operator()<T, kMerges>().

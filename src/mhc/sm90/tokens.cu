@@ -1,8 +1,8 @@
-// The passes that need no phi: post, the collapse, and their backwards. A thread loads 16 bytes of
+// The passes that need no phi: post, its backward, and the collapse's. A thread loads 16 bytes of
 // every vector of a token before it uses any, and several blocks share an SM.
 //
-// The collapse and its backward take the tokens last to first. The pass before each went first to
-// last, so the streams that it read last are still in L2.
+// The collapse's backward takes the tokens last to first, between passes that go first to last, so
+// each finds in L2 what the one before read last.
 #include "mhc/sm90/mixing.cuh"
 
 namespace tercet::mhc {
@@ -11,33 +11,28 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpThreads;
-constexpr int kChannels = 8;  // of one thread
-constexpr int kSpan = kThreads * kChannels;
+constexpr int kSpan = kThreads * kChunkChannels;
 constexpr int kBackwardBlocks = 512 / kThreads;  // on one SM, which allows 128 registers
-
-using Chunk = Packed<kChannels / 2>;
 
 struct Place {
   int token;
   int channel;
 
-  // The forwards have no sums over channels, so their blocks take one span each.
+  // The forward has no sums over channels, so its blocks take one span each.
   static Grid grid(const Sizes& p) {
     return {int64_t{p.tokens} * ceil_div(p.width, kSpan), kThreads};
   }
   static TERCET_DEVICE Place in_grid(const Sizes& p) {
     const int spans = ceil_div(p.width, kSpan);
-    return {block_index() / spans, block_index() % spans * kSpan + thread_index() * kChannels};
+    return {block_index() / spans, block_index() % spans * kSpan + thread_index() * kChunkChannels};
   }
 
   [[nodiscard]] TERCET_DEVICE Chunk* in(const Rows& rows, int stream = 0) const {
     return reinterpret_cast<Chunk*>(rows.at<uint16_t>({0, token}, stream) + channel);
   }
 
-  // nvcc splits some plain assignments of a chunk into four stores.
   TERCET_DEVICE void store(const Chunk& chunk, const Rows& rows, int stream = 0) const {
-    const auto& [a, b, c, d] = chunk.pairs;
-    __stcs(reinterpret_cast<uint4*>(in(rows, stream)), uint4{a, b, c, d});
+    store_streaming(in(rows, stream), chunk);
   }
 
   template <int kCount>
@@ -97,7 +92,7 @@ __global__ void __launch_bounds__(kThreads) post(const __grid_constant__ PostPar
 template <class T>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     post_backward(const __grid_constant__ PostBackwardParams p) {
-  Place place{block_index(), thread_index() * kChannels};
+  Place place{block_index(), thread_index() * kChunkChannels};
   const Mixing mixing = load_mixing(p.branch, place.token);
   float d_mixing[kUsualMixing] = {};
 #pragma unroll 1
@@ -117,20 +112,9 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) collapse(const __grid_constant__ PreParams p) {
-  Place place = Place::in_grid(p);
-  place.token = p.tokens - 1 - place.token;
-  if (place.channel >= p.width) return;
-  Chunk u[kStreams];
-  place.load_streams(p.u, u);
-  const float* weights = p.collapse_weights() + int64_t{place.token} * kStreams;
-  place.store(weighted_sum<T>(u, [&](int i) { return weights[i]; }), p.out.h_in);
-}
-
-template <class T>
 __global__ void __launch_bounds__(kThreads)
     collapse_backward(const __grid_constant__ PreBackwardParams p, float* dots) {
-  Place place{p.tokens - 1 - block_index(), thread_index() * kChannels};
+  Place place{p.tokens - 1 - block_index(), thread_index() * kChunkChannels};
   float sums[kStreams] = {};
 #pragma unroll 1
   for (; place.channel < p.width; place.channel += kSpan) {
@@ -138,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
     place.load_streams(p.u, u);
     const Chunk d_h_in = *place.in(p.d_out.h_in);
 #pragma unroll
-    for (int k = 0; k < kChannels / 2; ++k) {
+    for (int k = 0; k < kChunkChannels / 2; ++k) {
 #pragma unroll
       for (int i = 0; i < kStreams; ++i) {
         sums[i] = add_dot(unpack<T>(u[i].pairs[k]), unpack<T>(d_h_in.pairs[k]), sums[i]);
@@ -150,11 +134,6 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 }  // namespace
-
-void enqueue_collapse(const PreParams& p, Launch& launch) {
-  if (launch.planning()) return;
-  with_half_type(p.dtype, [&]<class T>() { enqueue(launch, collapse<T>, Place::grid(p), p); });
-}
 
 void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch) {
   if (launch.planning()) return;
