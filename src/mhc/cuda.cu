@@ -238,7 +238,7 @@ void pre_backward_cuda(const PreBackwardParams& p, Launch& launch) {
   with_float_type(p.dtype, [&]<class T>() {
     if (!launch.planning())
       enqueue(launch, collapse_backward<T>, {p.tokens, kPassThreads}, p, g.dots);
-    enqueue_gates_backward(p, g, nullptr, launch);
+    enqueue_gates_backward(p, g, launch);
     if (launch.planning()) return;
     enqueue(launch, stream_gradients<T>,
             {Column::blocks(p, ceil_div(p.tokens, kGroup)), kPassThreads}, p, g, d_u);

@@ -116,35 +116,42 @@ class Gates {
   }
 
   TERCET_HOST_DEVICE void backward(const PreResults& d_out, const GateGradients& g) {
+    start_backward(d_out, g);
+    finish_backward(d_out, g);
+  }
+
+  // The post and res rows, which need no dots.
+  TERCET_HOST_DEVICE void start_backward(const PreResults& d_out, const GateGradients& g) {
+    if (p_.head) return;
+    float d_alpha = 0;
+    for (int i = 0; i < n(); ++i) {
+      const float d_z = given(d_out.h_post, own(i)) * 2 * sigmoid_slope(logit(kPost, i));
+      d_alpha += set_d_logit(g, kPost, i, d_z);
+    }
+    term(g, p_.rows() + kPost) = d_alpha;
+    Square<kStreams> d(scratch_.from(n() * n()), n());
+    for_each_cell([&](int i, int j) { d(i, j) = given(d_out.h_res, place(i, j)); });
+    sinkhorn_backward(d);
+    d_alpha = 0;
+    for_each_cell([&](int i, int j) { d_alpha += set_d_logit(g, kRes, i * n() + j, d(i, j)); });
+    term(g, p_.rows() + kRes) = d_alpha;
+  }
+
+  // The pre rows, and the factors.
+  TERCET_HOST_DEVICE void finish_backward(const PreResults& d_out, const GateGradients& g) {
     float* factors = g.factors + token_ * g.factor_pitch;
-    float d_alpha[3] = {};
-    const auto set_d_logit = [&](Part part, int index, float d_z) {
-      const int row = part * n() + index;
-      d_alpha[part] += d_z * m_[row] * r_;
-      g.d_m[token_ * p_.rows() + row] = r_ * p_.alpha[part] * d_z;
-      term(g, row) = d_z;
-    };
+    float d_alpha = 0, dm_dot_m = 0;
+    for (int part = kPost; part <= kRes && !p_.head; ++part) {
+      dm_dot_m += p_.alpha[part] * term(g, p_.rows() + part);
+    }
     for (int i = 0; i < n(); ++i) {
       const float z = logit(kPre, i);
       const float d_h = given(d_out.h_pre, own(i)) + (p_.pre_mix ? 0 : g.dots[own(i)]);
       factors[i] = p_.pre_mix ? p_.pre_mix[own(i)] : pre_weight(p_, z);
-      set_d_logit(kPre, i, d_h * sigmoid_slope(z));
+      d_alpha += set_d_logit(g, kPre, i, d_h * sigmoid_slope(z));
     }
-    if (!p_.head) {
-      for (int i = 0; i < n(); ++i) {
-        set_d_logit(kPost, i, given(d_out.h_post, own(i)) * 2 * sigmoid_slope(logit(kPost, i)));
-      }
-      Square<kStreams> d(scratch_.from(n() * n()), n());
-      for_each_cell([&](int i, int j) { d(i, j) = given(d_out.h_res, place(i, j)); });
-      sinkhorn_backward(d);
-      for_each_cell([&](int i, int j) { set_d_logit(kRes, i * n() + j, d(i, j)); });
-    }
-    float dm_dot_m = 0;
-    for (int part = 0; part < 3; ++part) {
-      if (part >= p_.parts()) break;
-      term(g, p_.rows() + part) = d_alpha[part];
-      dm_dot_m += p_.alpha[part] * d_alpha[part];
-    }
+    dm_dot_m += p_.alpha[kPre] * d_alpha;
+    term(g, p_.rows() + kPre) = d_alpha;
     factors[n()] = -dm_dot_m * r_ * inverse_root() / static_cast<float>(p_.columns());
     for (int i = n() + 1; i < g.factor_pitch; ++i) factors[i] = 0;
   }
@@ -171,6 +178,16 @@ class Gates {
   [[nodiscard]] TERCET_HOST_DEVICE float added_eps() const { return p_.megatron ? 0 : p_.eps; }
   [[nodiscard]] TERCET_HOST_DEVICE float& term(const GateGradients& g, int row) const {
     return g.terms[int64_t{row} * p_.tokens + token_];
+  }
+
+  // Returns the row's share of its part's d_alpha.
+  [[nodiscard]] TERCET_HOST_DEVICE float set_d_logit(const GateGradients& g, Part part, int index,
+                                                     float d_z) const {
+    const int row = part * n() + index;
+    const float share = d_z * m_[row] * r_;
+    g.d_m[token_ * p_.rows() + row] = r_ * p_.alpha[part] * d_z;
+    term(g, row) = d_z;
+    return share;
   }
 
   // The first index of h_res is the source stream, which in Megatron's matrix is the second.

@@ -14,20 +14,10 @@ __global__ void __launch_bounds__(kPassThreads)
 template <int kStreams>
 __global__ void __launch_bounds__(kGateTokens)
     gates_backward(const __grid_constant__ PreBackwardParams p, GateGradients gradients,
-                   SplitRowGradients* split_d_m, float* scratch) {
+                   float* scratch) {
   const int token = block_index() * kGateTokens + thread_index();
   if (token >= p.tokens) return;
   Gates<kStreams>(p, token, {scratch + token, p.tokens}).backward(p.d_out, gradients);
-  if (!split_d_m) return;
-  const float* d_m = gradients.d_m + int64_t{token} * p.rows();
-  SplitRowGradients parts;
-#pragma unroll
-  for (int row = 0; row < kUsualRows; row += 2) {
-    const SplitPair pair = row < p.rows() ? split(d_m[row], d_m[row + 1]) : SplitPair{};
-    parts.high[row / 2] = pair.high;
-    parts.low[row / 2] = pair.low;
-  }
-  split_d_m[token] = parts;
 }
 
 TERCET_DEVICE void sum_terms(const PreBackwardParams& p, const float* terms, int row) {
@@ -71,12 +61,12 @@ void enqueue_gates(const PreParams& p, PartialSums sums, int pitch, Launch& laun
 }
 
 void enqueue_gates_backward(const PreBackwardParams& p, const GateGradients& gradients,
-                            SplitRowGradients* split_d_m, Launch& launch) {
+                            Launch& launch) {
   auto* scratch = launch.take<float>(int64_t{p.tokens} * gate_scratch_floats(p, true));
   if (launch.planning()) return;
   with_streams(p, [&]<int kStreams>() {
     enqueue(launch, gates_backward<kStreams>, {ceil_div(p.tokens, kGateTokens), kGateTokens}, p,
-            gradients, split_d_m, scratch);
+            gradients, scratch);
   });
 }
 

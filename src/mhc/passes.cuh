@@ -45,29 +45,14 @@ TERCET_DEVICE void store_d_mixing(const Branch& d_branch, int64_t token, int ind
   }
 }
 
-// Two numbers as bf16 high and low parts, whose sum keeps 16 bits and the range of fp32.
-struct SplitPair {
-  uint32_t high, low;
-};
-
-TERCET_DEVICE SplitPair split(float first, float second) {
-  const uint32_t high = gpu::pack<gpu::bf16>(first, second);
-  const float2 kept = gpu::unpack<gpu::bf16>(high);
-  return {high, gpu::pack<gpu::bf16>(first - kept.x, second - kept.y)};
-}
-
-// A token's dm for the tensor cores, in pairs. Rows that the head lacks are zeros.
-struct alignas(16) SplitRowGradients {
-  uint32_t high[kUsualRows / 2], low[kUsualRows / 2];
-};
-
 // Sinkhorn is a long chain of short steps, so its warps are spread over many blocks.
 inline constexpr int kGateTokens = gpu::kWarpThreads;
 
 // Finishes the projection of a block's tokens and derives their weights. `sums` has `pitch` values
 // for each token: the rows first, and the squares last. The usual streams need no scratch.
 template <int kStreams>
-TERCET_DEVICE void derive_gates(const PreParams& p, PartialSums sums, int pitch, float* scratch, int block) {
+TERCET_DEVICE void derive_gates(const PreParams& p, PartialSums sums, int pitch, float* scratch,
+                                int block) {
   const int first = block * kGateTokens, count = min(kGateTokens, p.tokens - first);
   for (int i = gpu::thread_index(); i < count * pitch; i += gpu::kPassThreads) {
     const int64_t token = first + i / pitch;
@@ -88,9 +73,9 @@ TERCET_DEVICE void derive_gates(const PreParams& p, PartialSums sums, int pitch,
 // Runs derive_gates for all tokens.
 void enqueue_gates(const PreParams& p, PartialSums sums, int pitch, Launch& launch);
 
-// Fills in `gradients` from their dots, and `split_d_m` if it is given.
+// Fills in `gradients` from their dots.
 void enqueue_gates_backward(const PreBackwardParams& p, const GateGradients& gradients,
-                            SplitRowGradients* split_d_m, Launch& launch);
+                            Launch& launch);
 
 // Finishes the parameters' gradients, and the previous branch's weights' if `d_mixing` is given.
 void enqueue_totals(const PreBackwardParams& p, const GateGradients& gradients, PartialSums d_phi,

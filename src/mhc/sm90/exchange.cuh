@@ -1,8 +1,9 @@
 // How the blocks of a run find a token's collapse weights while they still hold the token. Each
-// posts its slice's part of the pre rows and of the squares in global memory, and adds up everyone's.
+// posts its slice's part of the pre rows and of the squares in global memory, and adds up
+// everyone's.
 //
-// The board starts as NaN, so a weight that comes out as a number has had every part, and no flag or
-// fence is needed.
+// The board starts as NaN, so a weight that comes out as a number has had every part, and no flag
+// or fence is needed.
 #pragma once
 
 #include "cuda/relaxed.cuh"

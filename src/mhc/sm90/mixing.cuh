@@ -90,7 +90,24 @@ TERCET_DEVICE void merge_backward(const Mixing& mixing, Upstream d_y,
   }
 }
 
-// The pass before the gates' backward, in tokens.cu.
-void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch);
+// Two numbers as bf16 high and low parts, whose sum keeps 16 bits and the range of fp32.
+struct SplitPair {
+  uint32_t high, low;
+};
+
+TERCET_DEVICE SplitPair split(float first, float second) {
+  const uint32_t high = pack<bf16>(first, second);
+  const float2 kept = unpack<bf16>(high);
+  return {high, pack<bf16>(first - kept.x, second - kept.y)};
+}
+
+// A token's dm for the tensor cores, in pairs. Rows that the head lacks are zeros.
+struct alignas(16) SplitRowGradients {
+  uint32_t high[kUsualRows / 2], low[kUsualRows / 2];
+};
+
+// Fills in `gradients` and `d_m`, in tokens.cu. It takes scratch, so call it while planning too.
+void enqueue_weight_gradients(const PreBackwardParams& p, const GateGradients& gradients,
+                              SplitRowGradients* d_m, Launch& launch);
 
 }  // namespace tercet::mhc::sm90

@@ -1,8 +1,10 @@
-// Pre as a sweep that reads the streams once: m = phi u, the sum of squares, and the collapse. With a
-// previous branch, u is merged from x in shared memory, rounded, and both projected and written out.
+// Pre as a sweep that reads the streams once: m = phi u, the sum of squares, and the collapse. With
+// a previous branch, u is merged from x in shared memory, rounded, and both projected and written
+// out.
 //
-// A slice is 256 channels, two pieces to a worker, whose part of phi takes 96 registers as bf16 high
-// and low parts. The streams are exact in bf16 operands, so only phi's 17th bit and on are lost.
+// A slice is 256 channels, two pieces to a worker, whose part of phi takes 96 registers as bf16
+// high and low parts. The streams are exact in bf16 operands, so only phi's 17th bit and on are
+// lost.
 //
 // The movers collapse a step kLag steps after posting its sums, by when the run's other blocks have
 // posted theirs. Nothing promises that those blocks are running, so a warp waits only so long. It
@@ -60,7 +62,8 @@ TERCET_DEVICE void merge_piece(Stage<true>& stage, int piece, Fragment (&u)[kStr
     const Mixing mixing = stage.mixing[own_token(half)];
     Packed<2> own[kSources];
 #pragma unroll
-    for (int i = 0; i < kSources; ++i) own[i] = {sources[i].pairs[half], sources[i].pairs[2 + half]};
+    for (int i = 0; i < kSources; ++i)
+      own[i] = {sources[i].pairs[half], sources[i].pairs[2 + half]};
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) {
       const Packed<2> result = merged<T>(mixing, own, j);
@@ -78,8 +81,8 @@ class Projection {
   TERCET_DEVICE Projection(const Job& p, int slice) {
 #pragma unroll
     for (int i = 0; i < kWorkerPieces * kStreams; ++i) {
-      const int channel = slice * kChannels +
-                          own_piece(i / kStreams) * kPieceChannels + lane_index() % 4 * 2;
+      const int channel =
+          slice * kChannels + own_piece(i / kStreams) * kPieceChannels + lane_index() % 4 * 2;
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
         const auto at = [&](int k) {
@@ -102,7 +105,8 @@ class Projection {
         merge_piece<T>(stage, own_piece(piece), u);
       } else {
 #pragma unroll
-        for (int j = 0; j < kStreams; ++j) u[j] = ldmatrix(stage.sources[j].piece(own_piece(piece)));
+        for (int j = 0; j < kStreams; ++j)
+          u[j] = ldmatrix(stage.sources[j].piece(own_piece(piece)));
       }
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) add<T>(u[j], piece * kStreams + j, m, squares);
@@ -148,9 +152,9 @@ TERCET_DEVICE void post_sums(const Job& p, int slice, const Cargo<kChannels>& ca
                              const float (&sums)[kWorkers][kStepTokens * kSums]) {
   constexpr int kRowLanes = kUsualRows / 2, kPreLanes = kStreams / 2;
   const int lane = mover_lane();
-  const float2 pair = sum_over_workers(sums, lane < kRowLanes
-                                                 ? mover_index() * kUsualRows + 2 * lane
-                                                 : kFirstSquares + 2 * mover_index());
+  const float2 pair =
+      sum_over_workers(sums, lane < kRowLanes ? mover_index() * kUsualRows + 2 * lane
+                                              : kFirstSquares + 2 * mover_index());
   if (!cargo.exists()) return;
   const int place = lane < kRowLanes ? lane : lane - kRowLanes + kPreLanes;
   if (!p.pre_mix && (lane < kPreLanes || lane == kRowLanes || lane == kRowLanes + 1)) {
@@ -231,8 +235,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1) project(const __grid_constan
   const Share share(p, p.schedule);
   const auto work = [&] {
     const Projection projection(p, share.slice);
-    ring.for_each_stage(share.steps,
-                        [&](Stage<kMerges>& stage) { projection.apply<T>(stage); });
+    ring.for_each_stage(share.steps, [&](Stage<kMerges>& stage) { projection.apply<T>(stage); });
   };
   take_roles<kWorkerRegisters>(work, [&] { move<T, kMerges>(p, share, ring); });
 }

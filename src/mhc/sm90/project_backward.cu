@@ -192,7 +192,8 @@ TERCET_DEVICE void finish_gradients(const StreamGradients& d_u, Stage<true>& sta
       float2 d_y[kStreams];
 #pragma unroll
       for (int j = 0; j < kStreams; ++j) {
-        const float2 exact = weighted_pair<T>(sources, 0, [&](int i) { return mixing.weights[i][j]; });
+        const float2 exact =
+            weighted_pair<T>(sources, 0, [&](int i) { return mixing.weights[i][j]; });
         u.pairs[j] = pack<T>(exact.x, exact.y);
         d_y[j] = with_own_terms(d_u[j][k] + 2 * half, factors, j,
                                 unpack<T>(d_h_in.pairs[2 * k + half]), exact);
@@ -252,7 +253,8 @@ TERCET_DEVICE void load(const Job& p, const Cargo<kChannels>& cargo, Stage<kMerg
 }
 
 template <bool kMerges>
-TERCET_DEVICE void store(const Job& p, int slice, const Cargo<kChannels>& cargo, Stage<kMerges>& stage) {
+TERCET_DEVICE void store(const Job& p, int slice, const Cargo<kChannels>& cargo,
+                         Stage<kMerges>& stage) {
   cargo.store<kStreams>(kMerges ? stage.sources : stage.d_streams, p.d_x);
   if constexpr (kMerges) {
     cargo.store<1>(stage.sources + kStreams, p.d_previous.h_out);
@@ -283,7 +285,8 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
   auto& ring = shared_storage<Storage<kMerges>>();
   ring.init();
   const Share share(p, p.schedule);
-  take_roles<kWorkerRegisters<kMerges>>([&] { work<T, kMerges>(p, share, ring); }, [&] { move<kMerges>(p, share, ring); });
+  take_roles<kWorkerRegisters<kMerges>>([&] { work<T, kMerges>(p, share, ring); },
+                                        [&] { move<kMerges>(p, share, ring); });
 }
 
 }  // namespace
@@ -301,8 +304,7 @@ void pre_backward_sm90(const PreBackwardParams& p, Launch& launch) {
       gradients.factors,
       PartialSums::take(launch, schedule.runs, int64_t{p.rows()} * p.columns()),
       PartialSums::take(launch, schedule.slices, p.merges ? int64_t{p.tokens} * kUsualMixing : 0)};
-  enqueue_collapse_backward(p, gradients.dots, launch);
-  enqueue_gates_backward(p, gradients, d_m, launch);
+  enqueue_weight_gradients(p, gradients, d_m, launch);
   with_form(p, [&]<class T, bool kMerges>() {
     if (launch.planning()) return;
     enqueue(launch, project_backward<T, kMerges>,

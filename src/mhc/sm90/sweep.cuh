@@ -6,8 +6,8 @@
 // Those that take the same steps, one for each slice, make a run.
 //
 // Eight workers, which are warps, compute on pieces of 16 tokens by 16 channels and never touch
-// global memory. Sixteen movers, which are half warps, each bring in and take out one token of every
-// step. Warps meet only at the ring's barriers, so a full memory queue stalls no arithmetic.
+// global memory. Sixteen movers, which are half warps, each bring in and take out one token of
+// every step. Warps meet only at the ring's barriers, so a full memory queue stalls no arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -159,7 +159,8 @@ TERCET_DEVICE int mover_index() { return thread_index() / kMoverLanes % kStepTok
 TERCET_DEVICE int mover_lane() { return thread_index() % kMoverLanes; }
 
 // A mover's token of one step, in the block's slice. What lies past the tensors' ends loads as
-// zeros. A lane always takes the same chunks of a slab, so it can refill them as soon as they are out.
+// zeros. A lane always takes the same chunks of a slab, so it can refill them as soon as they are
+// out.
 template <int kChannels>
 class Cargo {
  public:
@@ -203,7 +204,8 @@ class Cargo {
     const int byte = 16 * mover_lane();
     if (byte >= sizeof(Record)) return;
     cp_async(shared_address(&to) + byte,
-             static_cast<const std::byte*>(from) + token_ * sizeof(Record) + byte, exists_ ? 16 : 0);
+             static_cast<const std::byte*>(from) + token_ * sizeof(Record) + byte,
+             exists_ ? 16 : 0);
   }
 
   // The streams, and the branch that is to be merged into them.
@@ -211,7 +213,7 @@ class Cargo {
                                   Mixing& mixing) const {
     load<kStreams>(p.x, sources);
     load<1>(p.previous.h_out, sources + kStreams);
-    load_record(p.previous.h_res, reinterpret_cast<float(&)[kStreams * kStreams]>(mixing.weights));
+    load_record(p.previous.h_res, reinterpret_cast<float (&)[kStreams * kStreams]>(mixing.weights));
     load_record(p.previous.h_post, mixing.weights[kStreams]);
   }
 

@@ -13,6 +13,7 @@ constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpThreads;
 constexpr int kSpan = kThreads * kChunkChannels;
 constexpr int kBackwardBlocks = 512 / kThreads;  // on one SM, which allows 128 registers
+constexpr int kDotBlocks = 1024 / kThreads;      // and 64
 
 struct Place {
   int token;
@@ -111,10 +112,20 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   if (thread_index() < kUsualMixing) store_d_mixing(p.d_branch, place.token, thread_index(), sum);
 }
 
+// The dots dh_in . u[i]. The first blocks meanwhile take the gradient back through Sinkhorn, whose
+// long chain of short steps would otherwise leave the card idle.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    collapse_backward(const __grid_constant__ PreBackwardParams p, float* dots) {
-  Place place{p.tokens - 1 - block_index(), thread_index() * kChunkChannels};
+__global__ void __launch_bounds__(kThreads, kDotBlocks)
+    collapse_backward(const __grid_constant__ PreBackwardParams p, GateGradients gradients,
+                      float* scratch) {
+  const int gate_blocks = ceil_div(p.tokens, kThreads);
+  if (block_index() < gate_blocks) {
+    const int token = block_index() * kThreads + thread_index();
+    if (token >= p.tokens) return;
+    return Gates<kStreams>(p, token, {scratch + token, p.tokens})
+        .start_backward(p.d_out, gradients);
+  }
+  Place place{p.tokens - 1 - (block_index() - gate_blocks), thread_index() * kChunkChannels};
   float sums[kStreams] = {};
 #pragma unroll 1
   for (; place.channel < p.width; place.channel += kSpan) {
@@ -130,16 +141,40 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   const float sum = sum_over_block(sums);
-  if (thread_index() < kStreams) dots[int64_t{place.token} * kStreams + thread_index()] = sum;
+  if (thread_index() < kStreams) {
+    gradients.dots[int64_t{place.token} * kStreams + thread_index()] = sum;
+  }
+}
+
+__global__ void __launch_bounds__(kGateTokens)
+    finish_gates_backward(const __grid_constant__ PreBackwardParams p, GateGradients gradients,
+                          SplitRowGradients* split_d_m) {
+  const int token = block_index() * kGateTokens + thread_index();
+  if (token >= p.tokens) return;
+  Gates<kStreams>(p, token, {}).finish_backward(p.d_out, gradients);
+  const float* d_m = gradients.d_m + int64_t{token} * p.rows();
+  SplitRowGradients parts;
+#pragma unroll
+  for (int row = 0; row < kUsualRows; row += 2) {
+    const SplitPair pair = row < p.rows() ? split(d_m[row], d_m[row + 1]) : SplitPair{};
+    parts.high[row / 2] = pair.high;
+    parts.low[row / 2] = pair.low;
+  }
+  split_d_m[token] = parts;
 }
 
 }  // namespace
 
-void enqueue_collapse_backward(const PreBackwardParams& p, float* dots, Launch& launch) {
+void enqueue_weight_gradients(const PreBackwardParams& p, const GateGradients& gradients,
+                              SplitRowGradients* d_m, Launch& launch) {
+  auto* scratch = launch.take<float>(int64_t{p.tokens} * gate_scratch_floats(p, true));
   if (launch.planning()) return;
   with_half_type(p.dtype, [&]<class T>() {
-    enqueue(launch, collapse_backward<T>, {p.tokens, kThreads}, p, dots);
+    enqueue(launch, collapse_backward<T>,
+            {int64_t{p.tokens} + ceil_div(p.tokens, kThreads), kThreads}, p, gradients, scratch);
   });
+  enqueue(launch, finish_gates_backward, {ceil_div(p.tokens, kGateTokens), kGateTokens}, p,
+          gradients, d_m);
 }
 
 }  // namespace sm90
