@@ -101,6 +101,18 @@ def test_nan_changes_no_bit_of_later_tokens(backend, operator):
     assert_identical({"h_in": spoiled[16:]}, {"h_in": clean[16:]})
 
 
+@pytest.mark.gpu
+def test_a_busy_card_changes_no_bit():
+    """Other streams hold some SMs, so not all blocks of the sm90 sweep run together."""
+    inputs = mhc_inputs("cuda", "mhc_post_pre", tokens=(2048,), width=4096)
+    alone = tercet.mhc_post_pre(**inputs)._asdict()
+    torch.cuda.synchronize()
+    for _ in range(7):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+    assert_identical(tercet.mhc_post_pre(**inputs)._asdict(), alone)
+
+
 def whole_and_from(backend, operator, inputs, first):
     """The results for the tokens from ``first`` on: among the others, and run alone."""
     per_token = inputs.keys() - {"phi", "alpha", "bias"}
