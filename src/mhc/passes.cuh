@@ -6,6 +6,11 @@
 
 namespace tercet::mhc {
 
+template <int kCount>
+struct alignas(kCount * sizeof(float)) Floats {
+  float values[kCount];
+};
+
 // Sums that blocks have left in parts, [parts, size]. They are added up in order.
 struct PartialSums {
   float* data = nullptr;
@@ -18,16 +23,30 @@ struct PartialSums {
 
   [[nodiscard]] TERCET_DEVICE float* part(int index) const { return data + index * size; }
 
-  [[nodiscard]] TERCET_DEVICE float total(int64_t index) const {
+  // Of kCount neighbours. The loads are unconditional, or the compiler may await them one by one.
+  template <int kCount>
+  [[nodiscard]] TERCET_DEVICE Floats<kCount> totals(int64_t index) const {
     constexpr int kLoadsInFlight = 16;
-    float sum = 0;
+    Floats<kCount> sum{};
 #pragma unroll 1
     for (int first = 0; first < parts; first += kLoadsInFlight) {
+      Floats<kCount> loaded[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i)
-        sum += first + i < parts ? part(first + i)[index] : 0;
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        loaded[i] =
+            *reinterpret_cast<const Floats<kCount>*>(part(min(first + i, parts - 1)) + index);
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight * kCount; ++i) {
+        sum.values[i % kCount] +=
+            first + i / kCount < parts ? loaded[i / kCount].values[i % kCount] : 0;
+      }
     }
     return sum;
+  }
+
+  [[nodiscard]] TERCET_DEVICE float total(int64_t index) const {
+    return totals<1>(index).values[0];
   }
 };
 
@@ -50,16 +69,20 @@ inline constexpr int kGateTokens = gpu::kWarpThreads;
 
 // Finishes the projection of a block's tokens and derives their weights. `sums` has `pitch` values
 // for each token: the rows first, and the squares last. The usual streams need no scratch.
-template <int kStreams>
+template <int kStreams, int kPerLoad = 1>
 TERCET_DEVICE void derive_gates(const PreParams& p, PartialSums sums, int pitch, float* scratch,
                                 int block) {
   const int first = block * kGateTokens, count = min(kGateTokens, p.tokens - first);
-  for (int i = gpu::thread_index(); i < count * pitch; i += gpu::kPassThreads) {
+  for (int i = gpu::thread_index() * kPerLoad; i < count * pitch;
+       i += static_cast<int>(blockDim.x) * kPerLoad) {
     const int64_t token = first + i / pitch;
-    const int row = i % pitch;
-    const float total = sums.total(token * pitch + row);
-    if (row < p.rows()) p.projection[token * p.rows() + row] = total;
-    if (row == pitch - 1) p.inv_rms[token] = inverse_rms(p, total);
+    const auto totals = sums.totals<kPerLoad>(int64_t{first} * pitch + i);
+#pragma unroll
+    for (int k = 0; k < kPerLoad; ++k) {
+      const int row = i % pitch + k;
+      if (row < p.rows()) p.projection[token * p.rows() + row] = totals.values[k];
+      if (row == pitch - 1) p.inv_rms[token] = inverse_rms(p, totals.values[k]);
+    }
   }
   __syncthreads();
   if (gpu::thread_index() >= count) return;

@@ -242,10 +242,9 @@ __global__ void __launch_bounds__(kSweepThreads, 1) project(const __grid_constan
 
 // The first blocks stand for the sweep's, and collapse what those left. The rest derive the gates.
 template <class T>
-__global__ void __launch_bounds__(kRoleThreads) finish(const __grid_constant__ Job p) {
-  static_assert(kRoleThreads == kPassThreads);
+__global__ void __launch_bounds__(kRoleThreads, 3) finish(const __grid_constant__ Job p) {
   if (const int block = block_index() - p.schedule.blocks(); block >= 0) {
-    return derive_gates<kStreams>(p, p.sums, kSums, nullptr, block);
+    return derive_gates<kStreams, 2>(p, p.sums, kSums, nullptr, block);
   }
   const Share share(p, p.schedule);
   Weigher weigher(p, p.board);
