@@ -192,7 +192,7 @@ Call prepare(const MhcPre& op, const Options& options) {
   return {check,
           p,
           {TERCET_GPU(pre_sm90), TERCET_GPU(pre_cuda), pre_cpu},
-          sm90_obstacle(p, p.previous, {p.x, p.u, p.out.h_in})};
+          sm90_obstacle(p, p.previous, {p.x, p.u, p.out.h_in, {op.inputs.phi.data}})};
 }
 
 Call prepare(const MhcPreBackward& op, const Options& options) {

@@ -7,7 +7,13 @@ from torch import Size, Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
-from tercet.ops._common import empty_like, register, register_gradient, register_last_derivative
+from tercet.ops._common import (
+    aligned,
+    empty_like,
+    register,
+    register_gradient,
+    register_last_derivative,
+)
 from tercet.ops._shortcut import with_shortcut
 from tercet.ops.mhc_post_op import dense, post_fields, post_flops, token_rows
 
@@ -42,7 +48,8 @@ def _name(args: tuple[Any, ...]) -> str:
 
 
 def _fields(inputs: list[Any]) -> tuple[Any, ...]:
-    return *post_fields(*inputs[:4]), *map(dense, inputs[4:_NUM_TENSORS]), *inputs[_NUM_TENSORS:]
+    pre_mix, phi, alpha, bias = map(dense, inputs[4:_NUM_TENSORS])
+    return *post_fields(*inputs[:4]), pre_mix, aligned(phi), alpha, bias, *inputs[_NUM_TENSORS:]
 
 
 def split_trace(trace: Tensor, x: Tensor, iterations: int) -> tuple[Tensor, Tensor, Tensor]:

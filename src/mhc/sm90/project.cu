@@ -78,19 +78,25 @@ TERCET_DEVICE void merge_piece(Stage<true>& stage, int piece, Fragment (&u)[kStr
 // A worker's pieces of phi.
 class Projection {
  public:
+  // A lane loads four channels at once, and trades two of them with its neighbour.
   TERCET_DEVICE Projection(const Job& p, int slice) {
+    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < kWorkerPieces * kStreams; ++i) {
-      const int channel =
-          slice * kChannels + own_piece(i / kStreams) * kPieceChannels + lane_index() % 4 * 2;
+      const int channel = slice * kChannels + own_piece(i / kStreams) * kPieceChannels +
+                          lane % 2 * kChunkChannels + lane / 2 % 2 * 4;
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
-        const auto at = [&](int k) {
-          return phi_at(p, 8 * group + lane_index() / 4, i % kStreams, channel + k);
-        };
-        phi_[i][group][0] = split(at(0), at(1));
-        phi_[i][group][1] = split(at(8), at(9));
+        const auto four = phi_at<float4>(p, 8 * group + lane / 4, i % kStreams, channel);
+        phi_[i][group][0] = split(four.x, four.y);
+        phi_[i][group][1] = split(four.z, four.w);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kWorkerPieces * kStreams * kRowGroups; ++i) {
+      auto& [first, second] = phi_[i / kRowGroups][i % kRowGroups];
+      trade(first.high, second.high, 1);
+      trade(first.low, second.low, 1);
     }
   }
 

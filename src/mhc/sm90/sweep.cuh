@@ -61,10 +61,12 @@ TERCET_DEVICE void for_each_bf16_part(const Fragment& whole, Use use) {
   }
 }
 
-// An element of phi, or 0 past its last row or channel.
-TERCET_DEVICE float phi_at(const PreInputs& p, int row, int stream, int channel) {
-  if (row >= p.rows() || channel >= p.width) return 0;
-  return p.phi[int64_t{row} * p.columns() + (stream * p.width + channel)];
+// An element or a vector of phi, or zeros past its last row or channel.
+template <class Value = float>
+TERCET_DEVICE Value phi_at(const PreInputs& p, int row, int stream, int channel) {
+  if (row >= p.rows() || channel >= p.width) return {};
+  return *reinterpret_cast<const Value*>(p.phi + int64_t{row} * p.columns() +
+                                         (stream * p.width + channel));
 }
 
 // How many slices there are, and how many blocks share the tokens of each.
