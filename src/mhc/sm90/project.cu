@@ -103,7 +103,7 @@ class Projection {
   // Leaves the worker's sums for each token.
   template <class T, bool kMerges>
   TERCET_DEVICE void apply(Stage<kMerges>& stage) const {
-    float m[kRowGroups][4] = {}, squares[2] = {};
+    float m[kRowGroups][4] = {}, squares[2][4] = {};
 #pragma unroll
     for (int piece = 0; piece < kWorkerPieces; ++piece) {
       Fragment u[kStreams];
@@ -125,8 +125,10 @@ class Projection {
       for (int group = 0; group < kRowGroups; ++group) {
         rows[4 * group + lane_index() % 4] = {m[group][2 * half], m[group][2 * half + 1]};
       }
-      const float total = sum_lanes<4>(squares[half]);
-      if (lane_index() % 4 == 0) {
+      // The squares are the diagonal of u u^T.
+      const float total =
+          lane_index() / 4 % 2 ? squares[half][2 * half + 1] : squares[half][2 * half];
+      if (lane_index() % 4 == lane_index() / 8) {
         reinterpret_cast<float2*>(sums + kFirstSquares)[own_token(half)] = {0, total};
       }
     }
@@ -135,11 +137,9 @@ class Projection {
  private:
   template <class T>
   TERCET_DEVICE void add(const Fragment& u, int index, float (&m)[kRowGroups][4],
-                         float (&squares)[2]) const {
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      squares[k % 2] = add_dot(unpack<T>(u.pairs[k]), unpack<T>(u.pairs[k]), squares[k % 2]);
-    }
+                         float (&squares)[2][4]) const {
+    mma<T>(squares[0], u, u.pairs[0], u.pairs[2]);
+    mma<T>(squares[1], u, u.pairs[1], u.pairs[3]);
     for_each_bf16_part<T>(u, [&](const Fragment& part) {
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
