@@ -10,6 +10,8 @@ namespace {
 
 using namespace gpu;
 
+constexpr int kChunkKeys = 4096;
+
 // A warp copies one vector, or zeros if `from` is null.
 template <class T, class Stored>
 TERCET_DEVICE void copy_vector(T* to, const Stored* from, int width) {
@@ -38,7 +40,8 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads, 4)
     scores(const __grid_constant__ Params p, Slab slab,
            const __grid_constant__ IndexerParams plain) {
-  const int row = slab.block_first_row(), chunk = slab.block_first_key();
+  // Neighbouring blocks share a chunk, and so its keys in L2.
+  const int row = block_index() % slab.groups, chunk = block_index() / slab.groups * kChunkKeys;
   const Token query = slab.query(row);
   const KeyList keys = p.selection[query];
   const int first = max(chunk - keys.start, 0);
@@ -74,7 +77,8 @@ void run(const Params& p, Launch& launch) {
       plain.q = {q - slab.first_group * query_size, p.queries.length * query_size, query_size,
                  p.width};
     }
-    enqueue(launch, scores<T>, {slab.blocks(), kTileThreads}, p, slab, plain);
+    const int64_t chunks = ceil_div<int64_t>(slab.pitch, kChunkKeys);
+    enqueue(launch, scores<T>, {slab.groups * chunks, kTileThreads}, p, slab, plain);
   });
 }
 

@@ -9,8 +9,8 @@
 
 namespace tercet::index_topk {
 
-// A scoring block takes a group of queries and at most this many keys.
-inline constexpr int kChunkKeys = 4096;
+// Rows are padded to a multiple of this, so that a kernel may write whole runs of keys.
+inline constexpr int kPitchKeys = 256;
 
 // Consecutive groups of queries. A group never spans two batch rows, so its end may be past theirs.
 struct Slab {
@@ -25,16 +25,10 @@ struct Slab {
     const int group = first_group + row / group_size;
     return {group / groups_per_batch, group % groups_per_batch * group_size + row % group_size};
   }
-
-  // One scoring block for each group and chunk. Neighbours share a chunk, and so its keys in L2.
-  [[nodiscard]] int64_t blocks() const { return groups * ceil_div<int64_t>(pitch, kChunkKeys); }
-  [[nodiscard]] TERCET_DEVICE int block_first_row() const {
-    return gpu::block_index() % groups * group_size;
-  }
-  [[nodiscard]] TERCET_DEVICE int block_first_key() const {
-    return gpu::block_index() / groups * kChunkKeys;
-  }
 };
+
+// Writes the picks of the slab's queries, and their scores if the call wants them.
+void select_rows(const Params& p, const Slab& slab, const Launch& launch);
 
 // Cuts a call's queries into slabs, and takes the scratch for one.
 class Slabs {

@@ -5,7 +5,7 @@ import torch
 
 from support.checks import check_topk
 from support.compare import assert_identical, assert_nowhere
-from support.inputs import in_float64, indexer_inputs, moved, named
+from support.inputs import in_float64, indexer_inputs, int32, moved, named
 from tercet import KeyRanges, reference
 
 both_orders = pytest.mark.parametrize("order", ["index", "score"])
@@ -111,6 +111,22 @@ def test_scores_that_differ_in_their_last_bits(backend, shuffled):
     keys = torch.stack([torch.ones_like(j), j // 128, j % 128], dim=1)
     indices = backend.index_topk(**one_head(backend.device, [1, 2**-13, 2**-20], keys), topk=2048)
     assert_identical({"indices": indices}, {"indices": (j >= 14336).nonzero().flatten().tolist()})
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("sample", ["fair", "too_high", "too_low"])
+def test_a_long_row_has_the_same_picks_whatever_its_sample_shows(backend, sample):
+    """A GPU samples every 17th run of 8 keys, from the one that holds the first visible key."""
+    start, end = 13, 8300
+    j = torch.randperm(end + 5)
+    sampled = (torch.arange(len(j)) // 8 - start // 8) % 17 == 0
+    bonus = {"fair": sampled & False, "too_high": sampled, "too_low": ~sampled}[sample]
+    keys = torch.stack([bonus.long(), j // 128, j % 128], dim=1)
+    inputs = one_head(backend.device, [2**14, 2**7, 1], keys)
+    inputs["ranges"] = KeyRanges(*(int32([bound] * 3, backend.device) for bound in (start, end)))
+    best = (j + 2**14 * bonus)[start:end].topk(600).indices + start
+    indices = backend.index_topk(**inputs, topk=600)
+    assert_identical({"indices": indices}, {"indices": sorted(best.tolist())})
 
 
 def test_ties_go_to_the_lowest_indices_every_time(backend):
