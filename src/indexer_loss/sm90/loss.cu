@@ -17,8 +17,7 @@ namespace {
 using namespace gpu;
 using Copy = Gather<4>;
 
-constexpr int kStages = 3;
-
+template <int kStages>
 struct Operands {
   Panel q[kIndexerPanels];
   Panel k[kStages][kIndexerPanels];
@@ -26,9 +25,9 @@ struct Operands {
 
 // Calls visit(first slot, this lane's key, the tile of keys, a) for each tile of a query's list.
 // Every warp has finished the previous tile by then.
-template <class T, class Visit>
+template <class T, int kStages, class Visit>
 TERCET_DEVICE void for_each_tile(const IndexerParams& p, Token query, int first_head, int used,
-                                 Operands& shared, Visit visit) {
+                                 Operands<kStages>& shared, Visit visit) {
   const KeyList list = p.selection[query];
   const int tiles = ceil_div(used, kPanelSide);
   int keys[kStages + 1];  // of the current tile and the next ones
@@ -79,8 +78,10 @@ struct Weights {
   }
 };
 
+using ForwardStorage = Operands<2>;
+
 template <class T>
-__global__ void __launch_bounds__(kWarpgroupThreads, 3)
+__global__ void __launch_bounds__(kWarpgroupThreads, 4)
     forward(const __grid_constant__ ForwardParams p, int first_head) {
   const Token query = p.queries[block_index()];
   const int used = used_slots(p.selection[query]);
@@ -98,10 +99,10 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 3)
       scores[slot] = first_head == 0 ? sum : scores[slot] + sum;
     }
   };
-  for_each_tile<T>(p, query, first_head, used, shared_storage<Operands>(), sum_heads);
+  for_each_tile<T>(p, query, first_head, used, shared_storage<ForwardStorage>(), sum_heads);
 }
 
-struct BackwardStorage : Operands {
+struct BackwardStorage : Operands<3> {
   Panel da;
   float d_weights[4][kPanelSide];  // over each warp's keys
 };
@@ -174,7 +175,7 @@ namespace tercet::indexer_loss {
 
 void forward_sm90(const ForwardParams& p, Launch& launch) {
   if (launch.planning()) return;
-  const gpu::Grid grid{p.queries.count(), gpu::kWarpgroupThreads, sizeof(sm90::Operands)};
+  const gpu::Grid grid{p.queries.count(), gpu::kWarpgroupThreads, sizeof(sm90::ForwardStorage)};
   gpu::with_half_type(p.dtype, [&]<class T>() {
     for (int head = 0; head < p.heads; head += gpu::kPanelSide) {
       gpu::enqueue(launch, sm90::forward<T>, grid, p, head);
