@@ -1,6 +1,6 @@
 // The dense warm-up on any card. A block multiplies 64 queries by 128 keys, or 64 keys by 128
-// queries, one head at a time. The gradients' formulas are those of sm90/gradients.cu; each block
-// passes da through scratch of its own.
+// queries, one head at a time. The gradients' formulas are those of sm90/gradients.cu, but each
+// block finds its gates again, and passes da through scratch of its own.
 #include "cuda/chunk.cuh"
 #include "dense_loss/slabs.cuh"
 
@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   const float share = term == Term::kScore ? 1 : 1 / static_cast<float>(heads.count);
   int i = 0;
   Tile().for_each([&](int row, int column, float /*zero*/) {
-    to[slab.place(tile.row + row, tile.key + column)] = share * sums[i++];
+    const float sum = share * sums[i++];
+    if (slab.holds(tile.row + row)) to[slab.place(tile.row + row, tile.key + column)] = sum;
   });
 }
 
@@ -156,6 +157,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
         add_gated(u, tokens_of<T>(heads.q.latent, first, length, head, width),
                   tokens_of<T>(heads.k.latent, {first.batch, 0}, 0, 0, width, shared.picks),
                   channel, da, shared.tiles, [&](int row, int column) {
+                    if (!slab.holds(first_row + row)) return 0.0F;
                     return scalings[row_number(row)].inner *
                            slab.scores[slab.place(first_row + row, key + column)];
                   });
@@ -212,6 +214,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
                     tokens_of<T>(heads.q.latent, {first.batch, 0}, 0, head, width, shared.picks),
                     channel, da, shared.tiles, [&](int key, int query) {
                       const int row = first_row + query;
+                      if (!slab.holds(row)) return 0.0F;
                       return slab.scores[slab.place(row, first.row + key)] *
                              slab.weights[int64_t{row} * slab.padded_heads + head] * scaling.inner;
                     });
@@ -226,9 +229,13 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   }
 }
 
-void sum_heads(const Heads& heads, Term term, const Slab& slab, float* sums, const Launch& launch) {
-  with_float_type(heads.dtype, [&]<class T>() {
-    enqueue(launch, sum_over_heads<T>, {2 * slab.tiles(), kTileThreads}, heads, term, slab, sums);
+void sum_heads(const Heads& indexer, const Heads* teacher, const Slab& slab, const Launch& launch) {
+  const Grid grid{2 * slab.tiles(), kTileThreads};
+  with_float_type(indexer.dtype, [&]<class T>() {
+    if (teacher) {
+      enqueue(launch, sum_over_heads<T>, grid, *teacher, Term::kProbability, slab, slab.target);
+    }
+    enqueue(launch, sum_over_heads<T>, grid, indexer, Term::kScore, slab, slab.scores);
   });
 }
 
@@ -252,12 +259,13 @@ void loss_cuda(const LossParams& p, Launch& launch) {
   const auto resident = [&](int items) { return Grid{std::min(items, blocks), kTileThreads}; };
   with_float_type(p.indexer.dtype, [&]<class T>() {
     T* da = launch.take<T>(int64_t{blocks} * Tile::kValues);
-    run_loss(p, launch, sum_heads, [&](const Slab& slab) {
-      const Tokens keys{slab.batches(), ceil_div(p.indexer.selection.keys, kTileRows)};
-      enqueue(launch, sum_for_queries<T>, resident(2 * slab.strips * heads), p, slab, da);
-      enqueue(launch, finish_queries<T>, warp_each(int64_t{slab.rows()} * heads), p, slab);
-      enqueue(launch, sum_for_keys<T>, resident(keys.count()), p, slab, keys, da);
-    });
+    run_loss(
+        p, launch, sum_heads, Gates::kFoundAgain, [&](const LossParams& part, const Slab& slab) {
+          const Tokens keys{slab.batches(), ceil_div(p.indexer.selection.keys, kTileRows)};
+          enqueue(launch, sum_for_queries<T>, resident(2 * slab.strips * heads), part, slab, da);
+          enqueue(launch, finish_queries<T>, warp_each(int64_t{slab.rows()} * heads), part, slab);
+          enqueue(launch, sum_for_keys<T>, resident(keys.count()), part, slab, keys, da);
+        });
   });
 }
 

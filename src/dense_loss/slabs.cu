@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(kPassThreads) find_spans(Heads heads, Slab sla
   const auto strip = static_cast<int>(warp_in_grid());
   if (strip >= slab.strips) return;
   const Span span = tiles_of(heads, slab.query(strip * kSide), kSide);
-  if (lane_index() == 0) slab.spans[strip] = span;
+  if (lane_index() != 0) return;
+  slab.spans[strip] = {span.start / kTwoTiles * kTwoTiles, round_up(span.end, kTwoTiles)};
 }
 
 // A warp's row of the slab. Each lane takes four keys of every tile.
@@ -31,7 +32,7 @@ struct Row {
       : index(static_cast<int>(warp_in_grid())),
         query(slab.query(index)),
         keys(keys_of(heads, query)),
-        tiles(slab.spans[index / kSide]) {}
+        tiles(slab.holds(index) ? slab.spans[index / kSide] : Span{}) {}
 
   template <class Visit>
   TERCET_DEVICE void for_each_four(Visit visit) const {
@@ -143,66 +144,126 @@ __global__ void __launch_bounds__(kPassThreads) add_keys(Rows d_k, Tokens keys, 
   if (to) *to = {to->x + sum.x, to->y + sum.y, to->z + sum.z, to->w + sum.w};
 }
 
-class Slabs {
- public:
-  Slabs(const Heads& indexer, bool with_target, Launch& launch) : indexer_(indexer) {
-    largest_.strips_per_batch = ceil_div(indexer.queries.length, kSide);
-    largest_.pitch = round_up(indexer.selection.keys, kSide);
-    largest_.padded_heads = round_up(indexer.count, kGroupHeads);
-    const int64_t row_floats =
-        int64_t{largest_.pitch} * (with_target ? 2 : 1) + largest_.padded_heads + 2;
-    const int64_t affordable = kSlabBytes / (kSide * row_floats * int64_t{sizeof(float)});
-    largest_.strips = static_cast<int>(std::min<int64_t>(std::max<int64_t>(affordable, 1), all()));
+// Some of a call's queries, within one batch row, as a call of their own.
+struct Piece {
+  Token first;
+  int length;
 
-    const int64_t rows = largest_.rows();
-    largest_.spans = launch.take<Span>(largest_.strips);
-    largest_.scores = launch.take<float>(rows * largest_.pitch);
-    if (!with_target) return;
-    largest_.target = launch.take<float>(rows * largest_.pitch);
-    largest_.weights = launch.take<float>(rows * largest_.padded_heads);
-    largest_.peaks = launch.take<float2>(rows);
+  template <class T>
+  void skip(Rows& rows, int row) const {
+    if (rows) rows.data = rows.at<T>({first.batch, row});
   }
 
-  template <class Body>
-  void for_each(const Launch& launch, Body body) const {
-    for (Slab slab = largest_; slab.first_strip < all(); slab.first_strip += slab.strips) {
-      slab.strips = std::min(slab.strips, all() - slab.first_strip);
-      enqueue(launch, find_spans, warp_each(slab.strips), indexer_, slab);
-      body(slab);
+  void cut(Heads& heads) const {
+    heads.queries = {1, length};
+    with_float_type(heads.dtype, [&]<class T>() {
+      for (Rows* rows : {&heads.q.latent, &heads.q.rope}) skip<T>(*rows, first.row);
+      for (Rows* rows : {&heads.k.latent, &heads.k.rope}) skip<T>(*rows, 0);
+    });
+    skip<float>(heads.constants, first.row);
+    skip<int32_t>(heads.selection.start, first.row);
+    skip<int32_t>(heads.selection.end, first.row);
+  }
+
+  void cut(StatisticsParams& p) const {
+    cut(p.heads);
+    for (Rows* rows : {&p.max, &p.sum}) skip<float>(*rows, first.row);
+  }
+
+  void cut(LossParams& p) const {
+    cut(p.indexer);
+    cut(p.teacher);
+    for (Rows* rows : {&p.index_lse, &p.d_losses, &p.losses, &p.d_q, &p.d_weights}) {
+      skip<float>(*rows, first.row);
+    }
+    skip<float>(p.d_k, 0);
+  }
+};
+
+const Heads& indexer_of(const StatisticsParams& p) { return p.heads; }
+const Heads& indexer_of(const LossParams& p) { return p.indexer; }
+
+class Slabs {
+ public:
+  Slabs(const Heads& indexer, bool with_target, bool with_gates, Launch& launch) {
+    Slab& slab = largest_;
+    slab.pitch = round_up(indexer.selection.keys, kTwoTiles);
+    slab.padded_heads = round_up(indexer.count, kGroupHeads);
+    const int64_t row_gates = with_gates ? int64_t{slab.pitch} / kSide * slab.padded_heads : 0;
+    const int64_t row_floats = int64_t{slab.pitch} * (with_target ? 2 : 1) + slab.padded_heads + 2;
+    const int64_t row_bytes =
+        row_floats * int64_t{sizeof(float)} + row_gates * int64_t{sizeof(uint4)};
+    const int64_t affordable = std::max<int64_t>(kSlabBytes / row_bytes, 1);
+    const int all = indexer.queries.batch * ceil_div(indexer.queries.length, kSide);
+    const int needed = all == 1 ? indexer.queries.length : kSide;
+    slab.height = static_cast<int>(std::min<int64_t>(affordable, needed));
+    slab.strips = static_cast<int>(std::min<int64_t>(affordable / slab.height, all));
+
+    const int64_t rows = int64_t{slab.strips} * slab.height;
+    slab.spans = launch.take<Span>(slab.strips);
+    slab.scores = launch.take<float>(rows * slab.pitch);
+    if (!with_target) return;
+    slab.target = launch.take<float>(rows * slab.pitch);
+    slab.weights = launch.take<float>(int64_t{slab.rows()} * slab.padded_heads);
+    slab.peaks = launch.take<float2>(slab.rows());
+    if (with_gates) slab.gates = launch.take<uint4>(rows * row_gates);
+  }
+
+  // Calls body(parameters, slab) for each slab.
+  template <class Params, class Body>
+  void for_each(const Params& p, const Launch& launch, Body body) const {
+    const int height = largest_.height;
+    if (height == kSide) return walk(p, launch, body);
+    const Tokens queries = indexer_of(p).queries;
+    for (int batch = 0; batch < queries.batch; ++batch) {
+      for (int row = 0; row < queries.length; row += height) {
+        Params part = p;
+        Piece{{batch, row}, std::min(queries.length - row, height)}.cut(part);
+        walk(part, launch, body);
+      }
     }
   }
 
  private:
-  [[nodiscard]] int all() const { return indexer_.queries.batch * largest_.strips_per_batch; }
+  template <class Params, class Body>
+  void walk(const Params& p, const Launch& launch, Body body) const {
+    const Heads& indexer = indexer_of(p);
+    Slab slab = largest_;
+    slab.strips_per_batch = ceil_div(indexer.queries.length, kSide);
+    const int all = indexer.queries.batch * slab.strips_per_batch;
+    for (; slab.first_strip < all; slab.first_strip += slab.strips) {
+      slab.strips = std::min(slab.strips, all - slab.first_strip);
+      enqueue(launch, find_spans, warp_each(slab.strips), indexer, slab);
+      body(p, slab);
+    }
+  }
 
-  const Heads& indexer_;
   Slab largest_{};
 };
 
 }  // namespace
 
 void run_index_statistics(const StatisticsParams& p, Launch& launch, SumHeads sum_heads) {
-  const Slabs slabs(p.heads, false, launch);
+  const Slabs slabs(p.heads, false, false, launch);
   if (launch.planning()) return;
-  slabs.for_each(launch, [&](const Slab& slab) {
-    sum_heads(p.heads, Term::kScore, slab, slab.scores, launch);
-    enqueue(launch, find_statistics, warp_each(slab.rows()), p, slab);
+  slabs.for_each(p, launch, [&](const StatisticsParams& part, const Slab& slab) {
+    sum_heads(part.heads, nullptr, slab, launch);
+    enqueue(launch, find_statistics, warp_each(slab.rows()), part, slab);
   });
 }
 
-void run_loss(const LossParams& p, Launch& launch, SumHeads sum_heads,
+void run_loss(const LossParams& p, Launch& launch, SumHeads sum_heads, Gates gates,
               const Differentiate& differentiate) {
-  const Slabs slabs(p.indexer, true, launch);
+  const Slabs slabs(p.indexer, true, p.differentiate && gates == Gates::kKept, launch);
   if (launch.planning()) return;
   if (p.differentiate) {
     const Tokens keys{p.indexer.queries.batch, p.indexer.selection.keys};
     enqueue(launch, clear_keys, warp_each(keys.count()), p.d_k, keys, p.indexer.widths.latent);
   }
-  slabs.for_each(launch, [&](const Slab& slab) {
-    sum_heads(p.teacher, Term::kProbability, slab, slab.target, launch);
-    sum_heads(p.indexer, Term::kScore, slab, slab.scores, launch);
-    enqueue(launch, compare, warp_each(slab.rows()), p, slab);
-    if (p.differentiate) differentiate(slab);
+  slabs.for_each(p, launch, [&](const LossParams& part, const Slab& slab) {
+    sum_heads(part.indexer, &part.teacher, slab, launch);
+    enqueue(launch, compare, warp_each(slab.rows()), part, slab);
+    if (p.differentiate) differentiate(part, slab);
   });
 }
 

@@ -5,6 +5,7 @@
 //   compare        each query's loss; dI replaces I
 //   differentiate  d_q and d_weights of the slab, and its part of d_k
 //
+// Where not even one strip fits, the call is cut into shorter ones, each of a single, low strip.
 // Each sum has a fixed order, so the results always repeat.
 #pragma once
 
@@ -16,6 +17,7 @@
 namespace tercet::dense_loss {
 
 inline constexpr int kSide = 128;
+inline constexpr int kTwoTiles = 2 * kSide;  // keys that a Hopper block takes at once
 
 // Copies of the weights are padded to whole groups, each a tensor core's 16 rows.
 inline constexpr int kGroupHeads = 16;
@@ -104,14 +106,16 @@ struct Slab {
   int strips_per_batch;
   int first_strip;
   int strips;
-  int pitch;         // the keys, in whole tiles
+  int height;        // the rows of a strip that have a place here; the others have no query
+  int pitch;         // the keys, in whole pairs of tiles
   int padded_heads;  // the indexer's
 
-  Span* spans;     // [strips]: the tiles that a strip sees. Nothing is defined outside them
+  Span* spans;     // [strips]: the pairs of tiles that a strip sees. Nothing else is defined
   float* scores;   // [rows, pitch]: I, then dI, which is 0 for hidden keys
   float* target;   // [rows, pitch]
   float* weights;  // [rows, padded_heads], with 0 for padding
   float2* peaks;   // [rows]: the largest |dI|, and the largest |dI w|
+  uint4* gates;    // [tiles, padded_heads, height]: a bit for each positive product, or null
 
   [[nodiscard]] TERCET_HOST_DEVICE int rows() const { return strips * kSide; }
   [[nodiscard]] TERCET_HOST_DEVICE int tiles() const { return strips * (pitch / kSide); }
@@ -123,6 +127,14 @@ struct Slab {
 
   [[nodiscard]] TERCET_DEVICE int64_t place(int row, int key) const {
     return int64_t{row} * pitch + key;
+  }
+
+  [[nodiscard]] TERCET_DEVICE bool holds(int row) const { return row % kSide < height; }
+
+  // The gates of one head of a query, for the tile that starts at `key`.
+  [[nodiscard]] TERCET_DEVICE uint4* gates_of(int row, int head, int key) const {
+    const int64_t tile = int64_t{row / kSide} * (pitch / kSide) + key / kSide;
+    return gates + (tile * padded_heads + head) * height + row % kSide;
   }
 
   // The batch rows that the slab touches, and the strips that it has of one of them.
@@ -140,11 +152,11 @@ struct Slab {
   };
 
   // Tiles are numbered down bands of strips, so that those in flight share operands in L2.
-  [[nodiscard]] TERCET_DEVICE Corner tile(int number) const {
+  [[nodiscard]] TERCET_DEVICE Corner tile(int number, int keys = kSide) const {
     constexpr int kBand = 16;
-    const int band_tiles = kBand * (pitch / kSide), first = number / band_tiles * kBand;
-    const int height = min(strips - first, kBand), within = number % band_tiles;
-    return {(first + within % height) * kSide, within / height * kSide};
+    const int band_tiles = kBand * (pitch / keys), first = number / band_tiles * kBand;
+    const int down = min(strips - first, kBand), within = number % band_tiles;
+    return {(first + within % down) * kSide, within / down * keys};
   }
 
   [[nodiscard]] TERCET_DEVICE bool sees(Corner tile) const {
@@ -161,12 +173,15 @@ struct Slab {
   }
 };
 
-// A backend's kernels.
-using SumHeads = void (*)(const Heads&, Term, const Slab&, float* sums, const Launch&);
-using Differentiate = std::function<void(const Slab&)>;
+// A backend's kernels. SumHeads writes the scores, with their gates if the slab has a place for
+// them, and the target if there is a teacher.
+using SumHeads = void (*)(const Heads& indexer, const Heads* teacher, const Slab&, const Launch&);
+using Differentiate = std::function<void(const LossParams&, const Slab&)>;
+
+enum class Gates : uint8_t { kFoundAgain, kKept };
 
 void run_index_statistics(const StatisticsParams& p, Launch& launch, SumHeads sum_heads);
-void run_loss(const LossParams& p, Launch& launch, SumHeads sum_heads,
+void run_loss(const LossParams& p, Launch& launch, SumHeads sum_heads, Gates gates,
               const Differentiate& differentiate);
 
 // Adds to d_k what each tile of slab.target holds: the sums of its 128 keys, 128 channels wide.

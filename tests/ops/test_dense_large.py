@@ -7,7 +7,7 @@ import tercet
 from ops.test_large import MIB, _free_memory, normal  # noqa: F401
 from support.checks import for_reference
 from support.compare import assert_accurate
-from support.dense import warm_up
+from support.dense import check_warm_up, dense_inputs, warm_up
 from tercet import KeyRanges, reference
 
 pytestmark = pytest.mark.large
@@ -42,3 +42,11 @@ def test_131072_tokens_take_bounded_scratch(gpu_backend):
     own["ranges"] = KeyRanges(x["ranges"].start[rows], x["ranges"].end[rows])
     sampled = {name: result if name == "d_k" else result[rows] for name, result in results.items()}
     assert_accurate(sampled, warm_up(reference, for_reference(x | own)))
+
+
+def test_rows_too_long_for_a_whole_strip_take_bounded_scratch(gpu_backend):
+    sizes = {"batch": 2, "queries": 65, "keys": 1600000, "heads": 1, "mask": "random"}
+    inputs = dense_inputs("cuda", teacher=(1, 1), widths=(8, 8), **sizes)
+    with tercet.record_backends() as plans:
+        check_warm_up(gpu_backend, inputs)
+    assert max(plan.workspace_bytes for plan in plans) < 1024 * MIB

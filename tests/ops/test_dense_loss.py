@@ -44,8 +44,14 @@ def test_matches_float64(backend, case):
 
 
 @pytest.mark.sanitize
-def test_every_kernel(gpu_backend):
-    inputs = dense_inputs(gpu_backend.device, queries=50, keys=140, heads=3, widths=(128, 64))
+@named(
+    {
+        "one low strip": {"queries": 50, "widths": (128, 64)},
+        "two strips": {"batch": 2, "queries": 5, "keys": 300, "widths": (512, 0), "mask": "random"},
+    }
+)
+def test_every_kernel(gpu_backend, case):
+    inputs = dense_inputs(gpu_backend.device, **{"keys": 140, "heads": 3} | case)
     check_warm_up(gpu_backend, inputs, reduction="sum")
 
 
@@ -193,6 +199,12 @@ def test_strided_and_unaligned_views(backend):
     views["k"] = torch.cat([flat[:1], flat])[1:].view_as(inputs["k"])
     with deterministic():
         assert_identical(warm_up(backend, views), warm_up(backend, inputs))
+
+
+def test_one_key_may_stand_for_a_whole_row(backend):
+    inputs = dense_inputs(backend.device, batch=2, widths=(128, 64))
+    inputs["k_rope"] = inputs["k_rope"][:1, :1].expand_as(inputs["k_rope"])
+    check_warm_up(backend, inputs)
 
 
 def test_bad_ranges_are_clamped_on_a_gpu(gpu_backend):
