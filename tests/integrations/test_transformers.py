@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tercet
 from integrations.models import TYPES, build, gradients, patched, step, stock, tokens
@@ -26,11 +27,24 @@ OPERATORS = dict.fromkeys(TYPES, SPARSE) | {
 }
 
 
+class NoSquares(TorchDispatchMode):
+    """Fails on a tensor that has an entry for each pair of tokens."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert getattr(result, "shape", ()).count(self.length) < 2, function
+        return result
+
+
 @every_model
 def test_logits_and_gradients_are_the_stock_ones(model_type):
     theirs, ours, ids = stock(model_type), patched(model_type), tokens(2, 23)
     assert_identical(ours.state_dict(), theirs.state_dict())
-    with tercet.record_backends() as plans:
+    with tercet.record_backends() as plans, NoSquares(23):
         found = step(ours, ids)
     assert_accurate(found, step(theirs, ids), torch.float32)
     assert OPERATORS[model_type] <= {plan.operator for plan in plans}

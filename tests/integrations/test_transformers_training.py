@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -113,12 +115,26 @@ def second_steps(group, ids):
     return results
 
 
-def test_ddp_with_frozen_and_trained_indexers():
+def sharded_step(group, ids):
+    mesh, late = DeviceMesh.from_group(group, "cpu"), stock("deepseek_v4")
+    with pytest.raises(ValueError, match="got a DTensor; patch before FSDP"):
+        patch(fully_shard(late, mesh=mesh))
+    model = patched("deepseek_v4", train_indexer=True)
+    model.gradient_checkpointing_enable()
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    row = ids[group.rank(), None]
+    return {n: g.full_tensor() for n, g in gradients(model, model(row, labels=row).loss).items()}
+
+
+def test_ddp_with_frozen_and_trained_indexers_and_fsdp():
     ranks, ids = Ranks(), tokens(2, 13)
     try:
         results = ranks.run(second_steps, ids, on=2)[0]
+        sharded = ranks.run(sharded_step, ids, on=2)[0]
     finally:
         ranks.close()
+    assert_accurate(sharded, results[-1], torch.float32)
     for found, (model_type, train_indexer) in zip(results, DDP_CASES, strict=True):
         model = patched(model_type, train_indexer=train_indexer)
         assert_accurate(found, gradients(model, model(ids, labels=ids).loss), torch.float32)
@@ -126,7 +142,8 @@ def test_ddp_with_frozen_and_trained_indexers():
 
 def test_the_trainer_example(tmp_path):
     pytest.importorskip("accelerate")
-    main = runpy.run_path(Path(__file__).parents[2] / "examples/transformers/fine_tune.py")["main"]
+    example = Path(__file__).parents[2] / "examples/transformers/fine_tune.py"
+    main = runpy.run_path(str(example))["main"]
     before = stock("deepseek_v32")
     before.save_pretrained(tmp_path / "before")
     torch.save([torch.arange(1, n) for n in (9, 14, 20, 11)], tmp_path / "documents.pt")

@@ -44,15 +44,15 @@ def find_documents(
                 "got a packed batch"
             )
         kwargs["use_cache"] = False
-    if stack.tercet_training is not None and stack.training:
-        documents.losses = Losses()
+    if stack.tercet_training is not None:
+        stack.tercet_training.kl = None  # frees the previous pass's graph
+        documents.losses = Losses() if stack.training else None
     return (), kwargs | {"attention_mask": dict.fromkeys(stack.config.layer_types, documents)}
 
 
 def total_losses(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     """Keeps this pass's KL, as a mean over the tokens that are not padding."""
     documents: Documents = next(iter(kwargs["attention_mask"].values()))
-    kl = None
     if documents.losses is not None:
-        kl = documents.losses.total(output[0]) / documents.live.sum().clamp(min=1)
-    stack.tercet_training.kl = kl
+        tokens = documents.live.sum().clamp(min=1)
+        stack.tercet_training.kl = documents.losses.total(output[0]) / tokens

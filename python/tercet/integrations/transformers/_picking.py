@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tercet.integrations.transformers._training import Losses
@@ -26,7 +27,8 @@ class Index(NamedTuple):
     @staticmethod
     def scaled(q: Tensor, k: Tensor, weights_proj: Any, x: Tensor) -> "Index":
         """Every model scales its scores by the root of the heads and of their width."""
-        weights = weights_proj(x.to(weights_proj.weight.dtype)).float()
+        kept_wide = weights_proj.weight.dtype == torch.float32
+        weights = weights_proj(x.float() if kept_wide else x).float()
         return Index(q, k.to(q.dtype), weights * (q.shape[-2] * q.shape[-1]) ** -0.5)
 
     def pick(self, topk: int, ranges: KeyRanges) -> Tensor:

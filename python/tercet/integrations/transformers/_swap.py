@@ -24,6 +24,12 @@ class Replacement(nn.Module):
             return "its forward is already replaced, as a device map or a hub kernel does"
         if dropout := getattr(module, "attention_dropout", 0):
             return f"attention_dropout must be 0, got {dropout}"
+        for name, parameter in module.named_parameters():
+            if hasattr(parameter, "placements") and not name.startswith("mlp."):
+                return (
+                    f"{name} must be a whole tensor, got a DTensor; patch before FSDP, and keep "
+                    "attention out of tensor parallelism"
+                )
         return None
 
     def check(self, obstacle: str | None) -> None:
@@ -46,7 +52,7 @@ def wrapped(module: nn.Module, name: str, plain: type[nn.Module]) -> str | None:
     """Why reading a child's weight is not the same as calling the child, if it is not."""
     child = getattr(module, name)
     need = f"{name} must be a plain {plain.__name__}, because its weight is read directly"
-    advice = "keep it out of LoRA, quantisation and tensor parallelism"
+    advice = "keep it out of LoRA and quantisation"
     if type(child) is not plain:
         return f"{need}, got {type(child).__module__}.{type(child).__name__}; {advice}"
     weight: Any = child.weight
