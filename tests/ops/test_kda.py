@@ -48,9 +48,15 @@ def test_every_option_at_once(backend):
 
 @pytest.mark.sanitize
 def test_a_long_document_among_short_ones(backend):
-    """Here and in the next test, sm90's sweeps prepare their own blocks."""
     sizes = {"heads": 2, "offsets": [0, 1, 2, 2, 20, 190], "states": True}
     check_kda(backend, kda_inputs(backend.device, 190, **sizes))
+
+
+@pytest.mark.sanitize
+def test_a_document_in_segments(backend):
+    """Long enough for sm90 to cut it in both passes, on a card and in the emulator."""
+    inputs = kda_inputs(backend.device, 2240, heads=1, gate="given", offsets=[0, 30, 2231])
+    check_kda(backend, inputs | {"g": inputs["g"].float() / 50, "beta": inputs["beta"] / 20})
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -65,6 +65,13 @@ def test_each_result_needs_only_its_own_inputs(backend, name):
     assert list(check_summary(backend, inputs | ALONE[name])) == [name]
 
 
+def test_the_gradient_alone_of_a_long_document(gpu_backend):
+    """sm90 joins its segments by their transitions, which nobody has asked for."""
+    inputs = long_memory(gpu_backend.device, 2200, heads=1)
+    inputs |= {"dt_bias": inputs["dt_bias"] - 3, "beta": inputs["beta"] - 3}
+    check_summary(gpu_backend, inputs | ALONE["gradient"])
+
+
 @named({"short": (100, 37), "long": (4200, 1000)})
 def test_two_shards_compose(backend, case):
     tokens, cut = case
