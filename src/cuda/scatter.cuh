@@ -45,23 +45,41 @@ struct KeySums {
   }
 };
 
+// A place in a row of sums, given that place in the first. In this form it takes one instruction.
+template <class Sum>
+TERCET_DEVICE Sum* in_row(Sum* first, uint32_t row, uint32_t pitch) {
+  const uint32_t pitch_bytes = pitch * sizeof(Sum);
+  return reinterpret_cast<Sum*>(reinterpret_cast<std::byte*>(first) + uint64_t{row} * pitch_bytes);
+}
+
+// L2 takes atomics fastest in runs of 128 bytes or more, but an accumulator has a key's channels in
+// just four lanes. So the lanes of kKeys neighbouring keys trade pieces, until all share each key.
+template <int kKeys>
+struct SharedKeys {
+  static TERCET_DEVICE void trade_pieces(float (&values)[32]) {
+#pragma unroll
+    for (int bit = 1; bit < kKeys; bit *= 2) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        if ((i / 8 & bit) == 0) trade(values[i], values[i + 8 * bit], 4 * bit);
+      }
+    }
+  }
+
+  // Which of the warp's 16 keys is number i of the 2 kKeys that a lane then has.
+  static TERCET_DEVICE int key(int lane, int i) {
+    return i / kKeys * 8 + lane / (4 * kKeys) * kKeys + i % kKeys;
+  }
+};
+
 // A warp's 16 keys by 64 channels, on their way from an accumulator to the sums.
-//
-// L2 takes atomics fastest in runs of 128 bytes or more, but a key's channels lie in just four
-// lanes. So the lanes of neighbouring keys first trade pieces, until 8 or 16 lanes share each key.
 template <bool kFixedPoint>
 class KeyUpdate {
  public:
   TERCET_DEVICE explicit KeyUpdate(const float (&fragment)[32]) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) values_[i] = fragment[i];
-#pragma unroll
-    for (int bit = 1; bit < kSharedKeys; bit *= 2) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        if ((i / 8 & bit) == 0) trade(values_[i], values_[i + 8 * bit], 4 * bit);
-      }
-    }
+    SharedKeys<kSharedKeys>::trade_pieces(values_);
     pin(values_);  // the accumulator is free from here on
   }
 
@@ -72,12 +90,18 @@ class KeyUpdate {
     const int lane = lane_index(), quad = lane / 4;
     Sum* first = static_cast<Sum*>(sums.data) + column +
                  scatter_position(quad % kSharedKeys, lane % 4, 0, kVectors);
+    // A shuffle waits behind every atomic before it, so rows are fetched four at a time.
+    int rows[4];
 #pragma unroll
     for (int i = 0; i < 2 * kSharedKeys; ++i) {
+      if (i % 4 == 0) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          rows[j] = __shfl_sync(kAllLanes, row, SharedKeys<kSharedKeys>::key(lane, i + j));
+      }
+      if (rows[i % 4] < 0) continue;
       const int half = i / kSharedKeys, neighbour = i % kSharedKeys;
-      const int own = __shfl_sync(kAllLanes, row, 8 * half + quad - quad % kSharedKeys + neighbour);
-      if (own < 0) continue;
-      Sum* row_sums = first + int64_t{own} * sums.pitch;
+      Sum* row_sums = in_row(first, rows[i % 4], sums.pitch);
 #pragma unroll
       for (int piece = 0; piece < 4; piece += kSharedKeys) {
         const float* from = values_ + 8 * (piece + neighbour) + 2 * half;

@@ -62,11 +62,14 @@ TERCET_DEVICE float largest_channel(const SplitRows& rows, Widths widths, Token 
 
 template <class T>
 __global__ void __launch_bounds__(kPassThreads)
-    find_key_magnitudes(SplitRows rows, Tokens keys, Widths widths, float* magnitudes) {
+    find_key_magnitudes(SplitRows rows, Tokens keys, Widths widths, float* magnitudes,
+                        unsigned* uses) {
   if (warp_in_grid() >= keys.count()) return;
   const int index = static_cast<int>(warp_in_grid());
   const float largest = largest_channel<T>(rows, widths, keys[index], 0);
-  if (lane_index() == 0) magnitudes[index] = largest;
+  if (lane_index() != 0) return;
+  magnitudes[index] = largest;
+  if (uses) uses[index] = 0;
 }
 
 // A head's probabilities sum to at most 1, so it adds to no channel of any key more than
@@ -86,10 +89,12 @@ __global__ void __launch_bounds__(kPassThreads)
 #pragma unroll
   for (int set = 0; set < kKeySets; ++set) {
     const KeyList list = p.sets[set].selection[query];
-    const float* magnitudes =
-        scratch.key_magnitudes[set] + int64_t{query.batch} * p.sets[set].selection.keys;
+#pragma unroll 4
     for (int slot = lane_index(); slot < used.of_set[set]; slot += kWarpThreads) {
-      if (const int key = list[slot]; key >= 0) largest_key = max_nan(largest_key, magnitudes[key]);
+      const int row = scratch.sums[set].row(query.batch, list[slot]);
+      if (row < 0) continue;
+      largest_key = max_nan(largest_key, __ldg(scratch.key_magnitudes[set] + row));
+      if (scratch.key_uses[set]) atomicAdd(scratch.key_uses[set] + row, 1);
     }
   }
   largest_key = max_lanes(largest_key);
@@ -143,7 +148,7 @@ void BackwardScratch::prepare(const BackwardParams& p, const Launch& launch) con
   with_float_type(p.dtype, [&]<class T>() {
     for (int set = 0; set < kKeySets; ++set) {
       enqueue(launch, find_key_magnitudes<T>, warp_each(sums[set].keys.count()), p.sets[set].rows,
-              sums[set].keys, p.widths, key_magnitudes[set]);
+              sums[set].keys, p.widths, key_magnitudes[set], key_uses[set]);
     }
     enqueue(launch, bound_sums<T>, warp_each(queries), p, *this);
   });

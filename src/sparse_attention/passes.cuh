@@ -76,6 +76,7 @@ struct BackwardScratch {
   UsedSlots* used;
   float* delta;  // [queries, heads], which the kernel writes for each query that has keys
   float* key_magnitudes[kKeySets];
+  unsigned* key_uses[kKeySets] = {};  // if a deterministic caller sets them: slots that name a key
   gpu::FixedPoint fixed_point;
   gpu::KeySums sums[kKeySets];
   HeadMeans means[kKeySets];

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tercet
-from support.backends import deterministic
+from support.backends import EMULATED, deterministic
 from support.checks import attend, check_attention, check_loss, distill
-from support.compare import assert_accurate, assert_identical
+from support.compare import assert_accurate, assert_close, assert_identical
 from support.inputs import attention_inputs, in_float64, loss_inputs, named
 from support.step import step, step_inputs
 from tercet import reference
@@ -29,6 +29,27 @@ def test_ten_runs_over_64_shared_keys(backend, repeatable):
             assert_identical({name: again[name] for name in first}, first)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(EMULATED, reason="needs a busy card")
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+@pytest.mark.parametrize("rope", [0, 64])
+@pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
+def test_pairs_of_blocks_stay_in_order_while_adds_fill_their_queues(gpu_backend, rope, repeatable):
+    """128 heads run in pairs of blocks, and 64 do not."""
+    sizes = {"queries": 512, "heads": 128, "keys": 4096, "slots": 2048, "rope": rope}
+    inputs = attention_inputs(gpu_backend.device, mask=None, **sizes)
+    halves = [
+        attend(gpu_backend, inputs | {name: inputs[name][:, heads] for name in ("q", "d_out")})
+        for heads in (slice(64), slice(64, 128))
+    ]
+    with deterministic(repeatable):
+        first, *others = (attend(gpu_backend, inputs) for _ in range(5))
+    for again in others:
+        assert_identical({"d_q": again["d_q"]}, {"d_q": first["d_q"]})
+    assert_close(first["d_q"], torch.cat([half["d_q"] for half in halves], dim=1), 2e-3)
+    assert_close(first["d_kv"], sum(half["d_kv"].double() for half in halves), 4e-3)
+
+
 @named(
     {
         "lists": {"heads": 128},
@@ -36,10 +57,43 @@ def test_ten_runs_over_64_shared_keys(backend, repeatable):
         "two_sets": {"rope": 0, "slots": None, "extra": (90, 70, "causal"), "sinks": True},
         "batched": {"batch": 3, "mask": "random"},
         "no_queries": {"queries": 0, "sinks": True},
+        "sampled": {"batch": 2, "queries": 50, "mask": "documents"},
+        "sampled_pairs": {"queries": 40, "heads": 128, "slots": 70, "dtype": torch.float16},
+        "sampled_two_sets": {"queries": 70, "rope": 0, "slots": None, "extra": (90, 70, "causal")},
     }
 )
 def test_deterministic_attention_is_accurate(backend, case):
     check_attention(backend, attention_inputs(backend.device, **case), repeatable=True)
+
+
+def test_each_key_keeps_its_accuracy_however_small_or_rare(backend):
+    """Groups of keys differ by up to 2^15 in their gradients. Most have one query alone."""
+    queries, groups, group_keys = 192, 3, 24
+    inputs = attention_inputs(
+        backend.device, queries=queries, keys=groups * group_keys + queries, slots=0, mask=None
+    )
+    query = torch.arange(queries, device=backend.device)[:, None]
+    common = query % groups * group_keys + torch.arange(group_keys, device=backend.device)
+    inputs["indices"] = torch.cat([common, groups * group_keys + query], dim=1).int()
+    inputs["d_out"] *= (2.0 ** (-7.5 * (query % groups)))[..., None].bfloat16()
+    with deterministic():
+        actual = attend(backend, inputs)["d_kv"]
+    expected = attend(reference, in_float64(inputs))["d_kv"]
+    norms = expected.norm(dim=-1, keepdim=True)
+    assert_close(actual / norms, expected / norms, 4e-3)
+
+
+@pytest.mark.parametrize("sampled_size", [0, 2.0**-9, 2.0**-6, 2.0**-5, 2.0**-4, 1, 2.0**9])
+def test_equal_adds_of_any_size_beside_the_sample_do_not_overflow(backend, sampled_size):
+    """Every query adds the same to one key, except every 32nd, from which sm90 takes its unit."""
+    queries = 2047
+    inputs = attention_inputs(backend.device, queries=queries, heads=1, keys=1, slots=1, mask=None)
+    inputs["indices"].zero_()
+    inputs["d_out"] = inputs["d_out"][:1].repeat(queries, 1, 1)
+    inputs["d_out"][31::32] *= sampled_size
+    with deterministic():
+        d_kv = attend(backend, inputs)["d_kv"]
+    assert_close(d_kv[:, :512], inputs["d_out"].double().sum(dim=0), 4e-3)
 
 
 @named(

@@ -6,7 +6,7 @@ References run on the host, so that the sanitizer watches little but the kernels
 import pytest
 import torch
 
-from support.backends import deterministic
+from support.backends import EMULATED, deterministic
 from support.checks import attend, check_attention, check_loss, check_target, check_topk, distill
 from support.compare import assert_accurate, assert_identical
 from support.inputs import (
@@ -54,6 +54,50 @@ def test_attention(gpu_backend, case, repeatable):
 def test_attention_with_several_items_for_a_block(gpu_backend):
     inputs = attention_inputs(gpu_backend.device, heads=2, queries=150, slots=130)
     check_attention(gpu_backend, inputs, reference_device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+@named(
+    {
+        "single": {"heads": 2, "queries": 33},
+        "paired": {"heads": 65, "queries": 33, "rope": 0, "extra": (9, None, "causal")},
+    }
+)
+def test_deterministic_attention_with_narrow_sums(gpu_backend, case):
+    """The 32nd query sets the units. Some keys have none, and the last query exceeds them all."""
+    inputs = attention_inputs(gpu_backend.device, keys=50, slots=60, mask=None, **case)
+    inputs["d_out"][-1] *= 16
+    check_attention(gpu_backend, inputs, repeatable=True, reference_device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+def test_attention_with_several_queries_for_a_pair_of_blocks(gpu_backend):
+    queries = 7 if EMULATED else 140
+    inputs = attention_inputs(
+        gpu_backend.device, heads=65, queries=queries, slots=130, mask="random"
+    )
+    check_attention(gpu_backend, inputs, reference_device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(EMULATED, reason="the sums must outgrow L2, which takes minutes to emulate")
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+@pytest.mark.parametrize("heads", [2, 65])
+@both_modes
+def test_attention_that_sweeps_its_sums(gpu_backend, heads, repeatable):
+    """The keys lie far apart among 96,000 rows."""
+    apart = 320
+    inputs = attention_inputs("cpu", heads=heads, queries=150, keys=300, slots=130, mask=None)
+    spread = {
+        "kv": inputs["kv"].repeat_interleave(apart, dim=0),
+        "indices": (inputs["indices"] * apart).clamp(min=-1),
+    }
+    with deterministic(repeatable):
+        actual = on_host(attend(gpu_backend, moved(inputs | spread, gpu_backend.device)))
+    actual["d_kv"] = actual["d_kv"].unflatten(0, (-1, apart)).sum(dim=1)
+    assert_accurate(actual, attend(reference, in_float64(inputs)))
 
 
 @named(ATTENTION)

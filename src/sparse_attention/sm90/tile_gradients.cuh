@@ -80,6 +80,20 @@ TERCET_DEVICE void announce_loads(Barrier& full) {
   full.arrive();
 }
 
+// From q k^T to log2 p.
+TERCET_DEVICE void to_exponents(Accumulator<64>& s, float scale, const HeadStatistics& heads,
+                                const uint64_t& live) {
+  const float lse[2] = {heads.lse_log2[accumulator_row(0)], heads.lse_log2[accumulator_row(2)]};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) s[i] = s[i] * (scale * kLog2E) - lse[own_row(i)];
+  fill_dead_columns(s, live, -kInfinity);
+}
+
+TERCET_DEVICE void exponentiate(Accumulator<64>& s) {
+#pragma unroll
+  for (float& x : s) x = ex2(x);
+}
+
 template <class T, bool kRope>
 TERCET_DEVICE void find_p(Accumulator<64>& s, float scale, const HeadStatistics& heads,
                           const uint64_t& live, TilePanels<kRope>& panels) {
@@ -89,10 +103,8 @@ TERCET_DEVICE void find_p(Accumulator<64>& s, float scale, const HeadStatistics&
 #pragma unroll
   for (int i = 1; i < TilePanels<kRope>::kPanels; ++i) multiply<T>(s, q + i, k + i);
   finish(s);
-  const float lse[2] = {heads.lse_log2[accumulator_row(0)], heads.lse_log2[accumulator_row(2)]};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) s[i] = ex2(s[i] * (scale * kLog2E) - lse[own_row(i)]);
-  fill_dead_columns(s, live, 0);
+  to_exponents(s, scale, heads, live);
+  exponentiate(s);
 }
 
 template <class T>
@@ -100,6 +112,27 @@ TERCET_DEVICE void write_p(const Accumulator<64>& p, Panel& to) {
   RegisterPanel::round<T>(p).store(to);
   fence_proxy_async();
   pair_arrive(kPWritten);
+}
+
+// From d = d_out v^T, and the p that the left warpgroup writes.
+template <class T>
+TERCET_DEVICE void write_ds(Accumulator<64>& d, float scale, const HeadStatistics& heads,
+                            const Panel& p_panel, Panel& to) {
+  const float delta[2] = {heads.delta[accumulator_row(0)], heads.delta[accumulator_row(2)]};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) d[i] = scale * (d[i] - delta[own_row(i)]);
+  pair_sync(kPWritten);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    Fragment f = ldmatrix(RegisterPanel::address(p_panel, step));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 p = unpack<T>(f.pairs[i]);
+      f.pairs[i] = pack<T>(p.x * d[8 * step + 2 * i], p.y * d[8 * step + 2 * i + 1]);
+    }
+    stmatrix(RegisterPanel::address(to, step), f);
+  }
+  fence_proxy_async();
 }
 
 template <class T, bool kRope>
@@ -111,21 +144,7 @@ TERCET_DEVICE void write_ds(float scale, const HeadStatistics& heads, TilePanels
 #pragma unroll
   for (int i = 1; i < kLatentPanels; ++i) multiply<T>(d, d_out + i, v + i);
   finish(d);
-  const float delta[2] = {heads.delta[accumulator_row(0)], heads.delta[accumulator_row(2)]};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) d[i] = scale * (d[i] - delta[own_row(i)]);
-  pair_sync(kPWritten);
-#pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    Fragment f = ldmatrix(RegisterPanel::address(panels.p, step));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 p = unpack<T>(f.pairs[i]);
-      f.pairs[i] = pack<T>(p.x * d[8 * step + 2 * i], p.y * d[8 * step + 2 * i + 1]);
-    }
-    stmatrix(RegisterPanel::address(panels.ds, step), f);
-  }
-  fence_proxy_async();
+  write_ds<T>(d, scale, heads, panels.p, panels.ds);
 }
 
 }  // namespace tercet::sparse_attention::sm90
