@@ -33,6 +33,7 @@ def backward(backend, inputs, out, lse, **options):
         "one list": {"mask": "random"},
         "sinks above every key": {"sinks": True, "rope": 0, "extra": (90, None, "window")},
         "many heads and chunks": {"queries": 3, "heads": 70, "slots": 600, "scale": -0.05},
+        "few heads and a long list": {"queries": 3, "heads": 24, "slots": 520, "mask": "random"},
     }
 )
 def test_the_maximum_is_that_of_the_keys(backend, case):

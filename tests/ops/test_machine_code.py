@@ -18,8 +18,8 @@ KERNELS = {
     ("index_topk", "scores"): "GMMA",  # QGMMA for FP8
     ("sparse_attention", "forward"): "HGMMA",
     ("sparse_attention", "backward"): "HGMMA",
-    ("sparse_attention", "ranges_dq"): "HGMMA",
-    ("sparse_attention", "ranges_dk"): "HGMMA",
+    ("sparse_attention", "forward_narrow"): "HGMMA",
+    ("sparse_attention", "ranges"): "HGMMA",
     ("sink_attention", "project"): "HGMMA",
     ("sink_attention", "mix"): "HGMMA",
     ("sink_attention", "collect"): "HGMMA",

@@ -7,142 +7,119 @@
 //   scorer       s = q k^T and the online softmax; publishes p                  136
 //   2 x mixer    out += p v for 256 channels each; writes out                   160
 //
-// The first mixer starts on p at once. The second is held back until the scorer has issued the next
-// tile's product, so that the tensor cores have work during that tile's softmax.
+// The mixers are held back until the scorer has issued the next tile's product, so that theirs fill
+// the tensor cores during that tile's softmax. Each takes a quarter of the channels from the front
+// half and then one from the back, which frees the front half early for the next gather.
 //
 // The front half of q passes through the ring into the scorer's registers. That leaves shared
 // memory to the rest of q (40 KiB), the ring (5 x 32) and three panels that hold a tile's RoPE
 // channels and then its p (3 x 8). Only p and the result are rounded to 16 bits.
-#include "sparse_attention/sm90/items.cuh"
+#include "sparse_attention/sm90/forward.cuh"
 
 namespace tercet::sparse_attention::sm90 {
 namespace {
 
 constexpr int kThreads = 4 * kWarpgroupThreads;
 constexpr int kLaunchRegisters = 128;
-constexpr int kHalfPanels = kLatentPanels / 2;
-constexpr int kHalfWidth = kLatentWidth / 2;
-constexpr int kRingHalves = 5;
-constexpr int kTilesInFlight = 3;  // the ring holds parts of at most this many
-constexpr int kPrefetchTiles = 3;  // before an item's end, the next q starts on its way to L2
 constexpr int kScorerBarrier = 1;
 
+// A quad of lanes has the same two rows in every warpgroup.
+constexpr int kQuads = kWarpgroupThreads / 4;
+TERCET_DEVICE int quad_index() { return thread_index() / 4 % kQuads; }
+
 struct TileState {
-  float rescale[kPanelSide];      // for the output so far
-  float inverse_sum[kPanelSide];  // in an item's last tile
+  float2 rescale[kQuads];      // for the output so far
+  float2 inverse_sum[kQuads];  // in an item's last tile
   uint64_t live;
-  Barrier p_full[2];  // for each mixer
+  Barrier p_full;
 };
 
 template <bool kRope>
-struct Storage {
-  Panel q_back[kHalfPanels + kRope];
-  Panel ring[kRingHalves][kHalfPanels];
-  Panel rope_then_p[kTilesInFlight];
-  TileState tiles[kTilesInFlight];
+using Storage = ForwardStorage<kRope, TileState>;
 
-  Barrier q_full, q_empty;
-  Barrier ring_full[kRingHalves], ring_empty[kRingHalves];
-};
-
-using HalfCursor = Cursor<kRingHalves>;
-using TileCursor = Cursor<kTilesInFlight>;
-
-template <class T, bool kRope>
-TERCET_DEVICE void load(const ForwardParams& p, const UsedSlots* all_used, Storage<kRope>& shared) {
-  using Copy = Gather<4>;
-  HalfCursor half;
-  TileCursor tile;
-  int q_phase = 0;
-
-  // Fills the ring's next half, and whatever `also` adds under the same barrier.
-  const auto push = [&](const T* from, auto also) {
-    shared.ring_empty[half.index].wait(half.phase - 1);
-    Copy::copy<kHalfPanels>(shared.ring[half.index], from);
-    also();
-    shared.ring_full[half.index].arrive_after_copies();
-    shared.ring_full[half.index].arrive();
-    ++half;
-  };
-
-  for_each_item(p, all_used, [&](int number, UsedSlots used) {
-    const Item item(p.queries, p.heads, number);
-    const auto q_row = [&](const Rows& rows, int channel) {
-      return head_row<const T>(rows, item.query, item.first_head + Copy::row(), p.heads, channel);
-    };
-    const int tiles = used.pieces(kPanelSide), batch = item.query.batch;
-    if (tiles > 0) push(q_row(p.q.latent, 0), [] {});
-    int done = 0;
-#pragma unroll 1
-    for (int set = 0; set < kKeySets; ++set) {
-      const int slots = set == 0 ? used.of_set[0] : used.of_set[1];
-      if (slots == 0) continue;
-      const SplitRows& rows = p.sets[set].rows;
-      const KeyList list = p.sets[set].selection[item.query];
-      int next_key = list.fetch(Copy::row());
-      for (int first_slot = 0; first_slot < slots; first_slot += kPanelSide, ++done, ++tile) {
-        const int key = list.filter(next_key);
-        next_key = list.fetch(first_slot + kPanelSide + Copy::row());
-        push(key_row<T>(rows.latent, batch, key), [&] {
-          if (kRope)
-            Copy::copy<1>(&shared.rope_then_p[tile.index], key_row<T>(rows.rope, batch, key));
-          Copy::write_mask(shared.tiles[tile.index].live, key >= 0);
-        });
-        push(key_row<T>(rows.latent, batch, key, kHalfWidth), [] {});
-
-        if (done == 0) {  // after the first keys, whose place is free sooner
-          shared.q_empty.wait(q_phase++ - 1);
-          Copy::copy<kHalfPanels>(shared.q_back, q_row(p.q.latent, kHalfWidth));
-          if (kRope) Copy::copy<1>(shared.q_back + kHalfPanels, q_row(p.q.rope, 0));
-          shared.q_full.arrive_after_copies();
-        }
-        if (done == max(tiles - kPrefetchTiles, 0)) prefetch_q<T, kRope>(p, number + gridDim.x);
-      }
-    }
-  });
-  cp_async_commit();
-  cp_async_wait<0>();
+TERCET_DEVICE int own_head(int first_head, int row) {
+  const int thread = fresh_thread();
+  return first_head + thread / kWarpThreads % 4 * 16 + fragment_row(thread % kWarpThreads, 2 * row);
 }
 
-// The running softmax of a thread's two rows, in base 2. Each lane of a quad has part of the sum.
-struct Softmax {
-  // The reference logit moves only for a key this far above it, which spares the mixers most of
-  // their rescaling. A key with over 80% of the weight is always that far, so its p is exactly 1.
-  static constexpr float kSlackLog2 = 2;
+TERCET_DEVICE float row_max(const Accumulator<64>& s, int row) {
+  float top[4] = {-kInfinity, -kInfinity, -kInfinity, -kInfinity};  // four short chains
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    if (own_row(i) == row) top[i / 8] = fmaxf(top[i / 8], s[i]);
+  }
+  return max_lanes<4>(fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])));
+}
 
-  float max[2];
-  float sum[2];
-  float top[2] = {-kInfinity, -kInfinity};  // the keys' true maximum
-
+// The running softmax of a thread's two rows, in base 2. The lanes of a quad share a reference
+// logit, and each has part of the sum.
+//
+// A full tile is weighed against the reference as it stands, without looking for its maximum. Only
+// if a lane's new keys outweigh all the row's earlier ones is the tile weighed again.
+class Softmax {
+ public:
   TERCET_DEVICE Softmax(const Inputs& p, int first_head) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int head = first_head + accumulator_row(2 * row);
-      max[row] = p.sinks && head < p.heads ? p.sinks[head] * kLog2E : -kInfinity;
-      sum[row] = max[row] != -kInfinity && lane_index() % 4 == 0 ? 1 : 0;
+      reference_[row] = sink_log2(p, own_head(first_head, row));
+      sum_[row] = reference_[row] != -kInfinity && lane_index() % 4 == 0 ? 1 : 0;
     }
   }
 
-  // Turns logits into unnormalised probabilities, and gives the factor for the earlier ones.
-  TERCET_DEVICE void update(Accumulator<64>& s, float (&rescale)[2]) {
-    float shift[2];
+  [[nodiscard]] TERCET_DEVICE float total(int row) const { return sum_lanes<4>(sum_[row]); }
+  [[nodiscard]] TERCET_DEVICE float lse(int row) const {
+    return (reference_[row] + log2f(total(row))) * kLn2;
+  }
+
+  // Writes a tile's unnormalised probabilities, and gives the factor for the earlier ones. `totals`
+  // are those before this tile.
+  template <class T>
+  TERCET_DEVICE float2 update(Accumulator<64>& s, uint64_t live, bool first,
+                              const float (&totals)[2], Panel& to) {
+    float added[2] = {}, rescale[2] = {1, 1};
+    bool unsettled[2] = {true, true};
+    if (!first && live == ~uint64_t{0}) {
+      weigh<T>(s, reference_, added, to);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) top[own_row(i)] = fmaxf(top[own_row(i)], s[i]);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      top[row] = max_lanes<4>(top[row]);
-      const float new_max = top[row] > max[row] + kSlackLog2 ? top[row] : max[row];
-      shift[row] = new_max == -kInfinity ? 0 : new_max;
-      rescale[row] = ex2(max[row] - shift[row]);
-      max[row] = new_max;
-      sum[row] *= rescale[row];
+      for (int row = 0; row < 2; ++row)
+        unsettled[row] = !(added[row] < fminf(totals[row], kMaxWeight));
     }
+    if (__any_sync(kAllLanes, unsettled[0] || unsettled[1])) {
+      fill_dead_columns(s, live, -kInfinity);
+      float shift[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float top = row_max(s, row), old = reference_[row];
+        const bool asked =
+            (__ballot_sync(kAllLanes, unsettled[row]) >> (fresh_lane() & ~3) & 15) != 0;
+        if (asked && top > old + kSlackLog2) reference_[row] = top;
+        shift[row] = reference_[row] == -kInfinity ? 0 : reference_[row];
+        const float factor = ex2(old - shift[row]);
+        sum_[row] *= factor;
+        if (!first) rescale[row] = factor;
+      }
+      weigh<T>(s, shift, added, to);
+    }
+    sum_[0] += added[0];
+    sum_[1] += added[1];
+    return {rescale[0], rescale[1]};
+  }
+
+ private:
+  template <class T>
+  static TERCET_DEVICE void weigh(const Accumulator<64>& s, const float (&shift)[2],
+                                  float (&sums)[2], Panel& to) {
+    Accumulator<64> weights;
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      s[i] = ex2(s[i] - shift[own_row(i)]);
-      sum[own_row(i)] += s[i];
+      weights[i] = ex2(s[i] - shift[own_row(i)]);
+      sums[own_row(i)] = own_column(i) == 0 ? weights[i] : sums[own_row(i)] + weights[i];
     }
+    RegisterPanel::round<T>(weights).store(to);
   }
+
+  float reference_[2];
+  float sum_[2];
 };
 
 template <class T, bool kRope>
@@ -150,87 +127,95 @@ TERCET_DEVICE void score(const ForwardParams& p, const UsedSlots* all_used,
                          Storage<kRope>& shared) {
   const float scale_log2 = p.scale * kLog2E;
   const bool leads_quad = lane_index() % 4 == 0;
+  const int quad = quad_index();
   HalfCursor half;
   TileCursor tile;
   int q_phase = 0;
+  const auto wait_for_half = [&] { shared.ring_full[half.index].wait(half.phase); };
   const auto pop = [&] {
-    shared.ring_full[half.index].wait(half.phase);
     const int index = half.index;
     ++half;
     return index;
   };
 
   for_each_item(p, all_used, [&](int number, UsedSlots used) {
-    const Item item(p.queries, p.heads, number);
     const int tiles = used.pieces(kPanelSide);
-    Softmax softmax(p, item.first_head);
+    Softmax softmax(p, Item(p.queries, p.heads, number).first_head);
+    float top[2] = {-kInfinity, -kInfinity};
     RegisterPanel q_front[kHalfPanels];
     if (tiles > 0) {
+      wait_for_half();
       const int index = pop();
 #pragma unroll
       for (int i = 0; i < kHalfPanels; ++i) q_front[i] = RegisterPanel::load(shared.ring[index][i]);
+      shared.ring_empty[index].arrive();  // in the place of both mixers
       shared.ring_empty[index].arrive();
+      wait_for_half();
+      fence_proxy_async();
     }
 
     for (int done = 0; done < tiles; ++done, ++tile) {
       TileState& state = shared.tiles[tile.index];
       const bool last = done == tiles - 1;
-      const auto q_back = across(shared.q_back[0]);
+      const auto q_back = across(shared.q[0]);
       Accumulator<64> s;
       const auto k_front = across(shared.ring[pop()][0]);
-      fence_proxy_async();
       begin();
       multiply<T, Into::kReplace>(s, q_front[0], k_front);
 #pragma unroll
       for (int i = 1; i < kHalfPanels; ++i) multiply<T>(s, q_front[i], k_front + i);
-      shared.q_full.wait(q_phase);
+      if (done == 0) shared.q_full.wait(q_phase);
+      wait_for_half();
       const auto k_back = across(shared.ring[pop()][0]);
       fence_proxy_async();
+      const uint64_t live = state.live;
       begin();
       if (kRope) multiply<T>(s, q_back + kHalfPanels, across(shared.rope_then_p[tile.index]));
 #pragma unroll
       for (int i = 0; i < kHalfPanels; ++i) multiply<T>(s, q_back + i, k_back + i);
       wgmma_commit();
-      if (done > 0) shared.tiles[tile.previous_index()].p_full[1].arrive();
-      const uint64_t live = state.live;
+      if (done > 0) shared.tiles[tile.previous_index()].p_full.arrive();
+      float totals[] = {softmax.total(0), softmax.total(1)};
+      pin(totals);
       await(s);
-      if (last) {
-        shared.q_empty.arrive();
-        ++q_phase;
-      }
+      if (last) shared.q_empty.arrive();
+      q_phase += last ? 1 : 0;
 
 #pragma unroll
       for (float& logit : s) logit *= scale_log2;
-      fill_dead_columns(s, live, -kInfinity);
-      float rescale[2];
-      softmax.update(s, rescale);
-
+      pin(s);  // rounded, so that the reference's own exponent is exactly 0
       if (kRope) warpgroup_sync(kScorerBarrier);  // every warp has read the RoPE channels
-      RegisterPanel::round<T>(s).store(shared.rope_then_p[tile.index]);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        if (leads_quad) state.rescale[accumulator_row(2 * row)] = rescale[row];
-        if (!last) continue;
-        const float sum = sum_lanes<4>(softmax.sum[row]);
-        if (leads_quad) state.inverse_sum[accumulator_row(2 * row)] = __fdividef(1, sum);
+      const float2 rescale =
+          softmax.update<T>(s, live, done == 0, totals, shared.rope_then_p[tile.index]);
+      if (leads_quad) state.rescale[quad] = rescale;
+      if (last) {
+        const float2 sums{softmax.total(0), softmax.total(1)};
+        if (leads_quad) state.inverse_sum[quad] = {__fdividef(1, sums.x), __fdividef(1, sums.y)};
+      } else {
+        wait_for_half();  // first, so that one fence serves p and the next keys
       }
       fence_proxy_async();
-      state.p_full[0].arrive();
-      if (last) state.p_full[1].arrive();
+      if (last) state.p_full.arrive();
+      if (p.max_logits) {
+#pragma unroll
+        for (int row = 0; row < 2; ++row) top[row] = fmaxf(top[row], row_max(s, row));
+      }
     }
 
+    const Item item(p.queries, p.heads, uniform(number));  // anew, to spare registers
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int head = item.first_head + accumulator_row(2 * row);
-      const float lse = (softmax.max[row] + log2f(sum_lanes<4>(softmax.sum[row]))) * kLn2;
+      const int head = own_head(item.first_head, row);
+      const float lse = softmax.lse(row);
       if (!leads_quad || head >= p.heads) continue;
       p.lse.at<float>(item.query)[head] = lse;
-      if (p.max_logits) p.max_logits.at<float>(item.query)[head] = softmax.top[row] * kLn2;
+      if (p.max_logits) p.max_logits.at<float>(item.query)[head] = top[row] * kLn2;
     }
   });
 }
 
-// Half of the output. A block of 512 threads may not use one accumulator of this width.
+// A mixer's two quarters of the output. A block of 512 threads may not join them in one
+// accumulator.
 struct Output {
   static constexpr int kPartWidth = kHalfWidth / 2;
   Accumulator<kPartWidth> parts[2] = {};
@@ -249,17 +234,14 @@ struct Output {
   }
 
   template <class T>
-  TERCET_DEVICE void store(const Rows& to, const Item& item, int heads, int half) const {
+  TERCET_DEVICE void store(const Rows& to, const Item& item, int heads, int mixer) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      store_heads<T>(parts[i], to, item.query, item.first_head, heads, (2 * half + i) * kPartWidth);
+      store_heads<T>(parts[i], to, item.query, item.first_head, heads,
+                     (2 * i + mixer) * kPartWidth);
     }
   }
 };
-
-TERCET_DEVICE float2 own_rows(const float (&values)[kPanelSide]) {
-  return {values[accumulator_row(0)], values[accumulator_row(2)]};
-}
 
 template <class T, bool kRope>
 TERCET_DEVICE void mix(const ForwardParams& p, const UsedSlots* all_used, Storage<kRope>& shared,
@@ -272,20 +254,23 @@ TERCET_DEVICE void mix(const ForwardParams& p, const UsedSlots* all_used, Storag
     Output out;
     float2 inverse_sum{};
     for (int left = tiles; left > 0; --left, ++tile) {
-      const int front = half.index, back = (++half).index, own = mixer == 0 ? front : back;
+      const int front = half.index, back = (++half).index;
       ++half;
       TileState& state = shared.tiles[tile.index];
-      state.p_full[mixer].wait(tile.phase);
-      const float2 rescale = own_rows(state.rescale);
+      state.p_full.wait(tile.phase);
+      const float2 rescale = state.rescale[quad_index()];
       if (__any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) out.scale(rescale);
       const auto weights = across(shared.rope_then_p[tile.index]);
-      const auto v = down(shared.ring[own][0]);
+      if (left == 1) inverse_sum = state.inverse_sum[quad_index()];
       begin(out.parts[0], out.parts[1]);
-      multiply<T>(out.parts[0], weights, v);
-      multiply<T>(out.parts[1], weights, v + 2);
-      finish(out.parts[0], out.parts[1]);
-      if (left == 1) inverse_sum = own_rows(state.inverse_sum);
-      shared.ring_empty[own].arrive();
+      multiply<T>(out.parts[0], weights, down(shared.ring[front][2 * mixer]));
+      wgmma_commit();
+      multiply<T>(out.parts[1], weights, down(shared.ring[back][2 * mixer]));
+      wgmma_commit();
+      wgmma_wait_earlier();
+      shared.ring_empty[front].arrive();
+      await(out.parts[0], out.parts[1]);
+      shared.ring_empty[back].arrive();
     }
 
     const Item item(p.queries, p.heads, number);
@@ -299,46 +284,59 @@ TERCET_DEVICE void mix(const ForwardParams& p, const UsedSlots* all_used, Storag
 
 template <class T, bool kRope>
 __global__ void __launch_bounds__(kThreads, 1)
-    forward(const __grid_constant__ ForwardParams p, const UsedSlots* used) {
-  auto& shared = shared_storage<Storage<kRope>>();
-  if (thread_index() == 0) {
-    shared.q_full.init(kWarpgroupThreads);
-    shared.q_empty.init(kWarpgroupThreads);
-    for (Barrier& full : shared.ring_full) full.init(2 * kWarpgroupThreads);  // copies, and stores
-    for (Barrier& empty : shared.ring_empty) empty.init(kWarpgroupThreads);
-    for (TileState& state : shared.tiles) {
-      for (Barrier& full : state.p_full) full.init(kWarpgroupThreads);
-    }
-  }
+    forward(const __grid_constant__ ForwardParams p, const UsedSlots* used, Pace pace) {
+  auto& shared = held_storage<Storage<kRope>>();
+  if (thread_index() == 0) shared.init(2 * kWarpgroupThreads);
   __syncthreads();
 
   const int role = warpgroup_index();
   if (role < 2) {
     setmaxnreg<160, kLaunchRegisters>();
-    mix<T>(p, used, shared, role);
+    mix<T, kRope>(p, used, shared, role);
   } else if (role == 2) {
     setmaxnreg<136, kLaunchRegisters>();
-    score<T>(p, used, shared);
+    score<T, kRope>(p, used, shared);
   } else {
     setmaxnreg<56, kLaunchRegisters>();
-    load<T>(p, used, shared);
+    load_items<T, kPanelSide>(p, used, pace, shared);
   }
 }
 
 template <class T, bool kRope>
-void start(const ForwardParams& p, const Launch& launch, const UsedSlots* used) {
+void start(const ForwardParams& p, const Launch& launch, const UsedSlots* used, Pace pace) {
   const Grid grid{persistent_blocks(p, launch), kThreads, sizeof(Storage<kRope>)};
-  enqueue(launch, forward<T, kRope>, grid, p, used);
+  enqueue(launch, forward<T, kRope>, grid, p, used, pace);
+}
+
+void start_forward(const ForwardParams& p, Launch& launch) {
+  constexpr int64_t kPacedBytes = int64_t{64} << 20;  // L2 has 50 MiB
+  constexpr int kNarrowSlots = 512;  // with fewer, the narrow kernel's cost for each item prevails
+  int64_t listed_bytes = 0, listed_slots = 0;
+  for (const KeySetParams& set : p.sets) {
+    if (!set.selection.listed) continue;
+    listed_bytes += int64_t{set.selection.keys} * p.widths.total() * size_bytes(p.dtype);
+    listed_slots += set.selection.slots;
+  }
+  auto* used = launch.take<UsedSlots>(p.queries.count());
+  const Pace pace{listed_bytes > kPacedBytes ? launch.take<unsigned>(1) : nullptr};
+  if (launch.planning()) return;
+
+  count_slots(p, launch, used);
+  if (pace.items_done)
+    check(cudaMemsetAsync(pace.items_done, 0, sizeof(unsigned),
+                          static_cast<cudaStream_t>(launch.stream())));
+  if (p.heads <= kNarrowHeads && listed_slots >= kNarrowSlots) {
+    start_narrow_forward(p, launch, used, pace);
+  } else {
+    with_half_type(p.dtype, [&]<class T>() {
+      (p.widths.rope ? start<T, true> : start<T, false>)(p, launch, used, pace);
+    });
+  }
 }
 
 }  // namespace
 }  // namespace tercet::sparse_attention::sm90
 
 void tercet::sparse_attention::forward_sm90(const ForwardParams& p, Launch& launch) {
-  auto* used = launch.take<UsedSlots>(p.queries.count());
-  if (launch.planning()) return;
-  count_slots(p, launch, used);
-  gpu::with_half_type(p.dtype, [&]<class T>() {
-    (p.widths.rope ? sm90::start<T, true> : sm90::start<T, false>)(p, launch, used);
-  });
+  sm90::start_forward(p, launch);
 }

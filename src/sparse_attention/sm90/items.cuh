@@ -30,18 +30,30 @@ TERCET_DEVICE void for_each_item(const Inputs& p, const UsedSlots* used, Visit v
   }
 }
 
-// A warpgroup starts an item's q on its way to L2.
+// The kernel's shared memory, at an address that ptxas keeps instead of deriving it in every loop.
+template <class Storage>
+TERCET_DEVICE Storage& held_storage() {
+  auto* bytes = reinterpret_cast<std::byte*>(&shared_storage<Storage>());
+  const auto address = static_cast<int>(shared_address(bytes));
+  return *reinterpret_cast<Storage*>(bytes + (uniform(address) - address));
+}
+
+// A warpgroup starts an item's q on its way to L2. A warp issues its lanes' prefetches one by one,
+// so heads that lie close together share one.
 template <class T, bool kRope>
 TERCET_DEVICE void prefetch_q(const Inputs& p, uint32_t number) {
   if (number >= static_cast<uint32_t>(Item::count(p.queries, p.heads))) return;
   const Item item(p.queries, p.heads, static_cast<int>(number));
-  const int head = item.first_head + Gather<4>::row();
-  if (head >= p.heads) return;
-  if (lane_index() < Gather<4>::kWarpRows) {
-    prefetch_l2(p.q.latent.at<T>(item.query, head), kLatentWidth * sizeof(T));
-  } else if (kRope) {
-    prefetch_l2(p.q.rope.at<T>(item.query, head), kPanelRowBytes);
-  }
+  const int lane = fresh_lane(), first = item.first_head + Gather<4>::first_row();
+  const int heads = min(p.heads - first, Gather<4>::kWarpRows);
+  const auto prefetch = [&](const Rows& rows, int width) {
+    const bool close = 0 <= rows.head_stride && rows.head_stride <= kLatentWidth + kPanelSide;
+    const int span = width + (close ? (heads - 1) * static_cast<int>(rows.head_stride) : 0);
+    if (lane < (close ? min(heads, 1) : heads))
+      prefetch_l2(rows.at<T>(item.query, first + lane), span * sizeof(T));
+  };
+  prefetch(p.q.latent, kLatentWidth);
+  if (kRope) prefetch(p.q.rope, kPanelSide);
 }
 
 }  // namespace tercet::sparse_attention::sm90

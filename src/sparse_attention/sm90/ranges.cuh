@@ -1,8 +1,8 @@
 // The backward for windows and fully visible keys, whose neighbouring queries share nearly all of
-// their keys. It runs in two kernels, a slab of queries at a time:
+// their keys. Each chunk of queries has a team of blocks, of two kinds that run side by side:
 //
-//   ranges_dq.cu    query-major: p, ds and dq. It records p and ds, an eighth of the bytes of dk
-//   ranges_dk.cu    key-major: dk from those records, summed in registers over a chunk of queries
+//   ranges_dq.cuh   query-major: p, ds and dq. It records p and ds, an eighth of the bytes of dk
+//   ranges_dk.cuh   key-major: dk from those records, summed in registers over the chunk
 //
 // The host does not know the ranges. It gives every item the same room for records, and a query
 // whose ranges need more is left to backward.cu.
@@ -14,20 +14,15 @@ namespace tercet::sparse_attention::sm90 {
 
 inline constexpr int kChunkQueries = 64;
 
-// Consecutive chunks, none of which spans two batch rows, and their queries.
-struct Slab {
-  int first_chunk, chunks;
-  int first_query, end_query;
-};
-
 struct Records {
   // A slot holds one key's ds for an item's heads, and then its p.
   enum Part : uint8_t { kDs, kP };
   static constexpr int kSlotElements = 2 * kPanelSide;
 
-  void* data = nullptr;  // [items of a slab, tiles * 64 slots, kSlotElements]
-  int tiles = -1;        // of one item; negative if the call does not take this path
-  int slab_chunks = 0;
+  void* data = nullptr;     // [items of a slab, tiles * 64 slots, kSlotElements]
+  int tiles = -1;           // of one item; negative if the call does not take this path
+  int slab_chunks = 0;      // a slab is the chunks of one launch
+  int* counters = nullptr;  // the blocks that have started, then each query's recorded items
 
   static Records take(const Inputs& p, Launch& launch);
 
@@ -53,10 +48,5 @@ struct Records {
 // Writes d_q and adds to the sums, for every query that the records hold.
 void differentiate_ranges(const BackwardParams& p, const BackwardScratch& scratch,
                           const Records& records, const Launch& launch);
-
-void start_ranges_dq(const BackwardParams& p, const BackwardScratch& scratch,
-                     const Records& records, Slab slab, const Launch& launch);
-void start_ranges_dk(const BackwardParams& p, const BackwardScratch& scratch,
-                     const Records& records, Slab slab, const Launch& launch);
 
 }  // namespace tercet::sparse_attention::sm90

@@ -42,18 +42,6 @@ struct HeadStatistics {
   }
 };
 
-// A warpgroup starts what an item reads of its heads, except RoPE channels, on its way to L2.
-template <class T>
-TERCET_DEVICE void prefetch_heads(const BackwardParams& p, const Item& item) {
-  const int thread = thread_index() % kWarpgroupThreads;
-  const int head = item.first_head + thread % kPanelSide;
-  const auto prefetch = [&](const Rows& rows) {
-    if (rows && head < p.heads) prefetch_l2(rows.at<T>(item.query, head), kLatentWidth * sizeof(T));
-  };
-  prefetch(thread < kPanelSide ? p.d_out : p.out);
-  prefetch(thread < kPanelSide ? p.residual : p.q.latent);
-}
-
 // Waits until both warpgroups have finished with the last keys.
 template <class T, bool kRope>
 TERCET_DEVICE void load_keys(const SplitRows& rows, int batch, int key, uint64_t& live,

@@ -1,24 +1,24 @@
 // The key-major half of the backward over ranges: dk = sum over queries of ds^T q + p^T d_out.
 //
 // A block owns 192 keys by 256 channels for one chunk of 64 queries, which is all that the chunk
-// sees through a window of 128. It walks the queries that see its keys, in order, and adds to the
-// sums once at the end.
+// sees through a window of 128. It walks the queries that see its keys, in order, as soon as each
+// has been recorded, and adds to the sums once at the end.
 //
 //   loader       each query's q and ds, then its d_out and p, into a ring       32 registers
 //   3 x adder    dk for 64 keys                                                160
 //
 // Shared memory holds the ring's four stages (4 x 56 KiB). Nothing is rounded to 16 bits.
-#include "sparse_attention/sm90/ranges.cuh"
+#pragma once
 
-namespace tercet::sparse_attention::sm90 {
-namespace {
+#include "sparse_attention/sm90/ranges_team.cuh"
 
-constexpr int kAdders = 3;
-constexpr int kThreads = (kAdders + 1) * kWarpgroupThreads;
-constexpr int kLaunchRegisters = 128;
-constexpr int kBlockKeys = kAdders * kPanelSide;
-constexpr int kBlockPanels = kLatentPanels / 2;
-constexpr int kStages = 4;
+namespace tercet::sparse_attention::sm90::ranges_dk {
+
+inline constexpr int kAdders = 3;
+inline constexpr int kBlockKeys = kAdders * kPanelSide;
+inline constexpr int kBlockPanels = kLatentPanels / 2;
+inline constexpr int kStages = 4;
+inline constexpr int kPauseNanoseconds = 200;
 
 // A query's range, which is empty if the records do not hold it.
 struct alignas(16) View {
@@ -36,29 +36,11 @@ struct Storage {
 };
 
 // Several blocks share the keys of one chunk and set, taking kBlockKeys of them in turn.
-struct Shares {
-  int of_set[kKeySets];
-
-  [[nodiscard]] TERCET_HOST_DEVICE int chunk_blocks() const { return 2 * (of_set[0] + of_set[1]); }
-};
-
-// A chunk's blocks are adjacent, so that they find each other's operands in L2.
 struct Work {
-  Token first_query;
+  Chunk chunk;
   int set;
   int share, shares;
   int channel;
-
-  TERCET_DEVICE Work(const Inputs& p, Slab slab, const Shares& all) {
-    const int chunk = slab.first_chunk + block_index() / all.chunk_blocks();
-    const int row_chunks = ceil_div(p.queries.length, kChunkQueries);
-    const int place = block_index() % all.chunk_blocks() / 2;
-    first_query = {chunk / row_chunks, chunk % row_chunks * kChunkQueries};
-    set = place < all.of_set[0] ? 0 : 1;
-    share = place - set * all.of_set[0];
-    shares = set == 0 ? all.of_set[0] : all.of_set[1];
-    channel = block_index() % 2 * kBlockPanels * kPanelSide;
-  }
 };
 
 TERCET_DEVICE View view_of(const Inputs& p, const Records& records, Token query, int set) {
@@ -93,35 +75,23 @@ TERCET_DEVICE void for_each_stretch(const Work& work, const Storage& shared, Vis
   }
 }
 
-// A warpgroup starts copying kPanels * 64 elements from each of kRows evenly spaced rows. Those
-// outside [low, high) become zeros, and are not read.
-template <int kRows, int kPanels, class T>
-TERCET_DEVICE void copy_rows(Panel* to, const T* from, int64_t stride, int low, int high) {
-  constexpr int kPassRows = kWarpgroupThreads / 8;
-  const int thread = thread_index() % kWarpgroupThreads, own = thread / 8;
-  const uint32_t place = shared_address(to) + panel_offset_bytes(own, thread % 8);
-  from += own * stride + thread % 8 * 8;
-#pragma unroll
-  for (int row = 0; row < kRows; row += kPassRows, from += kPassRows * stride) {
-    const int bytes = low - own <= row && row < high - own ? 16 : 0;
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      cp_async(place + row * kPanelRowBytes + panel * kPanelBytes, from + panel * kPanelSide,
-               bytes);
-    }
-  }
-}
-
 template <class T>
-TERCET_DEVICE void load(const BackwardParams& p, const Records& records, Slab slab,
-                        const Work& work, Storage& shared) {
+TERCET_DEVICE void load(const BackwardParams& p, const Records& records, const Work& work,
+                        Storage& shared) {
   const int query_items = ceil_div(p.heads, kPanelSide);
   Cursor<kStages> stage;
   for_each_stretch(work, shared, [&](int first_key, int /*end_key*/, uint64_t queries) {
+    int ready = 0;  // the queries before this one have been recorded
     for (; queries != 0; queries &= queries - 1) {
       const int place = __popcll(~queries & (queries - 1));
-      const Token query{work.first_query.batch, work.first_query.row + place};
-      const int in_slab = query.batch * p.queries.length + query.row - slab.first_query;
+      while (ready <= place) {
+        const int recorded = read_count(work.chunk.recorded + place + fresh_lane());
+        const unsigned pending = __ballot_sync(kAllLanes, recorded < query_items);
+        ready = place + __popc(~pending & (pending - 1));
+        if (ready == place) __nanosleep(kPauseNanoseconds);
+      }
+      const Token query{work.chunk.first.batch, work.chunk.first.row + place};
+      const int in_slab = work.chunk.in_slab + place;
 #pragma unroll 1
       for (int step = 0; step < 2 * query_items; ++step, ++stage) {
         const int item = step / 2, part = step % 2;
@@ -156,16 +126,18 @@ TERCET_DEVICE void add(const Inputs& p, const KeySums& sums, const Work& work, S
       const auto weights = across(shared.stages[stage.index].weights[adder]);
       const auto heads = down(shared.stages[stage.index].heads[0]);
       shared.full[stage.index].wait(stage.phase);
-      fence_proxy_async();
-      begin(dk[0], dk[1]);
-      multiply<T>(dk[0], weights, heads);
-      multiply<T>(dk[1], weights, heads + 2);
-      finish(dk[0], dk[1]);
+      if (first_key + adder * kPanelSide < end_key) {
+        fence_proxy_async();
+        begin(dk[0], dk[1]);
+        multiply<T>(dk[0], weights, heads);
+        multiply<T>(dk[1], weights, heads + 2);
+        finish(dk[0], dk[1]);
+      }
       shared.empty[stage.index].arrive();
     }
 
     const int thread = fresh_thread(), key = first_key + thread / kWarpThreads * 16 + thread % 16;
-    const int row = sums.row(work.first_query.batch, key < end_key ? key : -1);
+    const int row = sums.row(work.chunk.first.batch, key < end_key ? key : -1);
 #pragma unroll
     for (int panel = 0; panel < kBlockPanels; ++panel) {
       Accumulator<64> values;
@@ -178,14 +150,10 @@ TERCET_DEVICE void add(const Inputs& p, const KeySums& sums, const Work& work, S
 }
 
 template <class T, bool kFixedPoint>
-__global__ void __launch_bounds__(kThreads, 1)
-    ranges_dk(const __grid_constant__ BackwardParams p,
-              const __grid_constant__ BackwardScratch scratch,
-              const __grid_constant__ Records records, Slab slab, Shares shares) {
-  auto& shared = shared_storage<Storage>();
-  const Work work(p, slab, shares);
+TERCET_DEVICE void run(const BackwardParams& p, const BackwardScratch& scratch,
+                       const Records& records, const Work& work, Storage& shared) {
   if (const int place = thread_index(); place < kChunkQueries) {
-    const Token query{work.first_query.batch, work.first_query.row + place};
+    const Token query{work.chunk.first.batch, work.chunk.first.row + place};
     shared.views[place] = view_of(p, records, query, work.set);
   }
   if (thread_index() == 0) {
@@ -196,27 +164,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int role = warpgroup_index();
   if (role < kAdders) {
-    setmaxnreg<160, kLaunchRegisters>();
+    setmaxnreg<160, kRangesLaunchRegisters>();
     add<T, kFixedPoint>(p, scratch.sums[work.set], work, shared, role);
   } else {
-    setmaxnreg<32, kLaunchRegisters>();
-    load<T>(p, records, slab, work, shared);
+    setmaxnreg<32, kRangesLaunchRegisters>();
+    load<T>(p, records, work, shared);
   }
 }
 
-}  // namespace
-
-void start_ranges_dk(const BackwardParams& p, const BackwardScratch& scratch,
-                     const Records& records, Slab slab, const Launch& launch) {
-  const auto shares_of = [&](int set) {
-    return ceil_div(Records::tiles_for(p.sets[set].selection), kAdders);
-  };
-  const Shares shares{{shares_of(0), shares_of(1)}};
-  const Grid grid{int64_t{slab.chunks} * shares.chunk_blocks(), kThreads, sizeof(Storage)};
-  with_half_type(p.dtype, [&]<class T>() {
-    enqueue(launch, launch.deterministic() ? ranges_dk<T, true> : ranges_dk<T, false>, grid, p,
-            scratch, records, slab, shares);
-  });
-}
-
-}  // namespace tercet::sparse_attention::sm90
+}  // namespace tercet::sparse_attention::sm90::ranges_dk
