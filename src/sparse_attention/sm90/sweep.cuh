@@ -28,7 +28,7 @@ struct Sweep {
     for (const KeySetParams& set : p.sets) {
       if (set.selection.listed) bytes += int64_t{set.selection.keys} * p.widths.total() * 4;
     }
-    if (bytes <= kFittingBytes * cluster_blocks) return {};
+    if (bytes <= kFittingBytes) return {};
     return {launch.take<unsigned>(1),
             static_cast<int>(kItemSteps * kLeadBytes * cluster_blocks / bytes),
             bytes > kPrefetchedBytes};
