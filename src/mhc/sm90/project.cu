@@ -225,6 +225,9 @@ TERCET_DEVICE void move(const Job& p, const Share& share, Storage<kMerges>& ring
       Stage<kMerges>& stage = ring[next];
       if constexpr (kMerges) {
         cargo_of(next).load_sources(p, stage.sources, stage.mixing[mover_index()]);
+        // This ring is a stage shorter, so L2 stands in for one.
+        cargo_of(next + 1).template prefetch<kStreams>(p.x);
+        cargo_of(next + 1).template prefetch<1>(p.previous.h_out);
       } else {
         cargo_of(next).template load<kStreams>(p.x, stage.sources);
       }

@@ -200,6 +200,17 @@ class Cargo {
     }
   }
 
+  // Starts the same vectors on their way to L2, a line to a lane.
+  template <int kCount>
+  TERCET_DEVICE void prefetch(const Rows& from) const {
+    constexpr int kLineChannels = 64, kLines = kChannels / kLineChannels;
+    static_assert(kCount * kLines <= kMoverLanes);
+    const int stream = mover_lane() / kLines;
+    const int shift = mover_lane() % kLines * kLineChannels - mover_lane() * kChunkChannels;
+    if (!exists_ || stream >= kCount || shift >= channels_left_) return;
+    prefetch_line(from.at<uint16_t>({0, token_}, stream) + (channel_ + shift));
+  }
+
   // Copies the token's entry in an array of Record.
   template <class Record>
   TERCET_DEVICE void load_record(const void* from, Record& to) const {
