@@ -42,16 +42,6 @@ struct HeadStatistics {
   }
 };
 
-// Waits until both warpgroups have finished with the last keys.
-template <class T, bool kRope>
-TERCET_DEVICE void load_keys(const SplitRows& rows, int batch, int key, uint64_t& live,
-                             TilePanels<kRope>& panels) {
-  pair_sync(kKeysRead);
-  Copy::copy_split<kRope>(panels.kv, key_row<T>(rows.latent, batch, key),
-                          key_row<T>(rows.rope, batch, key));
-  Copy::write_mask(live, key >= 0);
-}
-
 template <class T, bool kRope>
 TERCET_DEVICE void load_heads(const BackwardParams& p, const Item& item,
                               TilePanels<kRope>& panels) {
