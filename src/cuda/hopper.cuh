@@ -98,6 +98,11 @@ TERCET_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: 
 TERCET_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 TERCET_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
+// Waits for every committed group of products but the last.
+TERCET_DEVICE void wgmma_wait_earlier() {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
 // clang-format off
 #define TERCET_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TERCET_NAMES_16 TERCET_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"

@@ -10,7 +10,6 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/launch.cuh"
-#include "cuda/word.cuh"
 #include "index_topk/slabs.cuh"
 
 namespace tercet::index_topk {

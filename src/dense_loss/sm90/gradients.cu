@@ -12,7 +12,6 @@
 //   2 x multiplier  makes 128 rows of da, and holds their sums                      224
 //
 // Only da is rounded to 16 bits.
-#include "cuda/word.cuh"
 #include "dense_loss/sm90/kernels.cuh"
 
 namespace tercet::dense_loss::sm90 {

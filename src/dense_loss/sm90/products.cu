@@ -9,7 +9,6 @@
 // Stages take 16 KiB: six for queries, which serve both tiles if they fit, and eight for keys.
 // Where a stage keeps meeting the same channels, the loader leaves an operand that has not changed:
 // the indexer's keys, and the statistics' queries. Nothing is rounded to 16 bits.
-#include "cuda/hopper_groups.cuh"
 #include "cuda/tensor_map.cuh"
 #include "dense_loss/sm90/kernels.cuh"
 

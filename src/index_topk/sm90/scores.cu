@@ -15,7 +15,6 @@
 #include "cuda/hopper_fp8.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/panel.cuh"
-#include "cuda/word.cuh"
 #include "index_topk/slabs.cuh"
 
 namespace tercet::index_topk::sm90 {

@@ -6,7 +6,7 @@
 // or fence is needed.
 #pragma once
 
-#include "cuda/relaxed.cuh"
+#include "cuda/between_blocks.cuh"
 #include "mhc/sm90/sweep.cuh"
 
 namespace tercet::mhc::sm90 {

@@ -1,7 +1,6 @@
 // What the forward's two kernels share: a ring of half tiles, and the warpgroup that fills it.
 #pragma once
 
-#include "cuda/hopper_groups.cuh"
 #include "sparse_attention/sm90/items.cuh"
 
 namespace tercet::sparse_attention::sm90 {

@@ -15,7 +15,6 @@
 // wait that a single tile's room would cause. Only p, ds and dq are rounded to 16 bits.
 #pragma once
 
-#include "cuda/hopper_groups.cuh"
 #include "sparse_attention/sm90/ranges_team.cuh"
 
 namespace tercet::sparse_attention::sm90::ranges_dq {

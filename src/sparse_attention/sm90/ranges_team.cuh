@@ -1,7 +1,7 @@
 // What the blocks that work on one chunk of queries have in common.
 #pragma once
 
-#include "cuda/flags.cuh"
+#include "cuda/between_blocks.cuh"
 #include "sparse_attention/sm90/ranges.cuh"
 
 namespace tercet::sparse_attention::sm90 {

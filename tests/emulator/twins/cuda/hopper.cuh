@@ -48,10 +48,8 @@ inline void pair_arrive(int number) { emulator::barrier_arrive(number, 2 * kWarp
 inline void wgmma_fence() { emulator::sync_warp(kAllLanes); }
 using emulator::wgmma_commit;
 
-template <int kPendingGroups = 0>
-void wgmma_wait() {
-  emulator::wgmma_wait(kPendingGroups);
-}
+inline void wgmma_wait() { emulator::wgmma_wait(0); }
+inline void wgmma_wait_earlier() { emulator::wgmma_wait(1); }
 
 inline uint64_t whole_descriptor(uint32_t low) { return uint64_t{kDescriptorHigh} << 32 | low; }
 
