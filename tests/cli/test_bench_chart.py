@@ -47,7 +47,8 @@ def test_draws_only_the_panels_that_have_cases(tmp_path, capsys):
     times = [Measurement(name, "", "ok", seconds=1, flops=10**14) for name in ("tercet", "cuDNN")]
     assert chart(tmp_path, ceilings, backward_h64_8k=times, backward_indexed_h64_32k=times) == 0
     texts = set(ElementTree.fromstring(capsys.readouterr().out).itertext())
-    assert {"cuDNN", "tercet, an indexer's picks", "bf16 matmul", "128K"} <= texts
+    assert {"cuDNN", "bf16 matmul", "128K"} <= texts
+    assert {"tercet, indexer's picks", "cuDNN, indexer's picks"} <= texts
     assert not any("forward" in text for text in texts)
 
     assert chart(tmp_path, ceilings, kl_target=times) == 2

@@ -69,9 +69,6 @@ def test_every_contender_passes_its_check(case, device):
         if (contender, device) == (contenders.TERCET_CUDA, CPU):
             continue
         found = measure(replace(case, device=device.type), contender)
-        only_a_log = found.message.startswith("d_a_log is off") and ";" not in found.message
-        if only_a_log and found.backend == "sm90" and case.shape.gate == "softplus":
-            pytest.xfail(found.message)  # see docs/kda.md
         assert (found.status, found.message) == ("ok", ""), contender
         assert ("d_a_log" in found.errors) == (case.passes != "forward")
 

@@ -133,11 +133,12 @@ def _draw_rates(axes: Any, panel: _Rates, results: Mapping[str, Result], ceiling
         line(cases, name, "o-", color=colour, label=name)
     if panel.indexed_prefix:
         indexed = _cases(panel._replace(prefix=panel.indexed_prefix), results)
-        line(indexed, _OURS, "s--", color=_COLOURS[_OURS], label=f"{_OURS}, an indexer's picks")
+        for name, colour in _colours(indexed).items():
+            line(indexed, name, "s--", color=colour, label=f"{name}, indexer's picks")
     axes.axhline(ceiling / 1e12, color="black", linestyle=":", label="bf16 matmul")
     axes.set(xlabel="keys", ylabel="TFLOPS")
     axes.set_xticks(range(len(_CONTEXTS)), [context.upper() for context in _CONTEXTS])
-    axes.set_ylim(0, 1.25 * axes.get_ylim()[1])  # with room for the legend
+    axes.set_ylim(0, 1.35 * axes.get_ylim()[1])  # with room for the legend
 
 
 def _draw_times(axes: Any, panel: _Times, results: Mapping[str, Result]) -> None:
