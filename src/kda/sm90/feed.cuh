@@ -41,7 +41,7 @@ class Feeder {
   TERCET_DEVICE Feeder(const Inputs& p, const Job& job, SweepStorage<T>& shared)
       : p_(p), job_(job), shared_(shared) {}
 
-  // The warp takes every eighth step. Its first turn only loads, and its last may only write.
+  // The warp takes every eighth step. Each turn frees the stage of its next one, and loads that.
   TERCET_DEVICE void run() const {
     const HeadGate gate(p_, a_log_of(p_, job_.head));
     const int first = gpu::uniform(gpu::warp_index() % kFeeders);

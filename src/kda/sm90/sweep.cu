@@ -6,8 +6,8 @@
 //
 // A block takes one head of one segment of a document. Nothing but the results goes to memory.
 //
-//   8 feeding warps   take steps in turn (feed.cuh)                    112 registers, or 80
-//   2 x carrier       holds 64 value channels of the transposed state  144, or 176 with M beside it
+//   8 feeding warps   take steps in turn (feed.cuh)                    88 to 120 registers
+//   2 x carrier       holds 64 value channels of the transposed state  136 to 168, by mode
 //
 // With values on the rows, each product's result is the next one's left operand, so a carrier's
 // step needs no barrier and stays in registers. Operands of products are rounded to 16 bits.
