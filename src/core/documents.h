@@ -83,11 +83,6 @@ struct Pieces {
     return {document, {whole.batch, start, last ? whole.end : start + length}, index == 0, last};
   }
 
-  // The number of a document's piece that starts at this row.
-  [[nodiscard]] TERCET_HOST_DEVICE int number_at(int document, int row) const {
-    return document * (documents.offsets ? 1 : per_row()) + row / length;
-  }
-
   // The places where two pieces of a document meet have numbers of their own, below cuts().
   [[nodiscard]] TERCET_HOST_DEVICE int cuts() const {
     return documents.tokens.batch * (per_row() - 1);
