@@ -15,7 +15,7 @@ from tercet.ops.kda_summary import KdaSummary, kda_summary
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.mhc import MhcPreOutput, mhc_head, mhc_post, mhc_post_pre, mhc_pre
 from tercet.ops.quantize import quantize_fp8
-from tercet.ops.sink_attention import SinkAttention, sink_attention
+from tercet.ops.sink_attention import SinkAttentionOutput, sink_attention
 from tercet.ops.sparse_attention import (
     AttentionGradients,
     KeySet,
@@ -33,7 +33,7 @@ __all__ = [
     "KeySet",
     "MhcPreOutput",
     "Plan",
-    "SinkAttention",
+    "SinkAttentionOutput",
     "SoftmaxStatistics",
     "Teacher",
     "__version__",

@@ -24,12 +24,12 @@ from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
 
-__all__ = ["SinkAttention", "sink_attention"]
+__all__ = ["SinkAttentionOutput", "sink_attention"]
 
 _NAME = "sink_attention"
 
 
-class SinkAttention(NamedTuple):
+class SinkAttentionOutput(NamedTuple):
     """The results of :func:`sink_attention`. Only ``out`` is differentiable.
 
     Attributes:
@@ -65,7 +65,7 @@ def sink_attention(
     keep_residual: bool | None = None,
     return_max: bool = False,
     backend: str | None = None,
-) -> SinkAttention:
+) -> SinkAttentionOutput:
     """:func:`sparse_attention` with ``M`` learned keys and values in the same softmax::
 
         z[m] = scale * q[h] . sink_keys[m]
@@ -105,7 +105,7 @@ def sink_attention(
     keep_residual = sparse.keeps_residual(keep_residual, (*inputs[:-2], sinks[0]), keys, extra_keys)
     options = float(keep_prob), value_dim, keep_residual, return_max, backend
     out, lse, key_lse, key_max, _ = _forward(*inputs, *sinks, live, seed, *options)
-    return SinkAttention(out, lse, key_lse, key_max if return_max else None)
+    return SinkAttentionOutput(out, lse, key_lse, key_max if return_max else None)
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tercet.ops.key_ranges import KeyRanges
-from tercet.ops.sink_attention import SinkAttention, draw_seed
+from tercet.ops.sink_attention import SinkAttentionOutput, draw_seed
 from tercet.ops.sparse_attention import KeySet, default_scale
 from tercet.reference._slots import live_rows, over_queries, table, wide, with_rope
 
@@ -34,7 +34,7 @@ def sink_attention(
     live: Tensor | None = None,
     return_max: bool = False,
     positions: Tensor | None = None,
-) -> SinkAttention:
+) -> SinkAttentionOutput:
     """Defines :func:`tercet.sink_attention`.
 
     Args:
@@ -85,7 +85,7 @@ def sink_attention(
 
     out = out.where(used, 0).reshape(*q.shape[:-1], width).to(q.dtype)
     lse, key_lse, key_max = (x.reshape(q.shape[:-1]) for x in statistics)
-    return SinkAttention(out, lse, key_lse, key_max if return_max else None)
+    return SinkAttentionOutput(out, lse, key_lse, key_max if return_max else None)
 
 
 def sink_dropout_mask(
