@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "tercet/runtime.h"
 #include "tercet/tensor.h"
@@ -30,11 +31,17 @@ inline DType dtype_of(DLDataType type) {
   return is(kDLFloat, 64) ? DType::kFloat64 : DType::kOther;
 }
 
+// PyTorch calls AMD's GPUs cuda too, so they get this far.
+inline Device device_of(DLDevice device) {
+  if (device.device_type == kDLCUDA) return {Device::Kind::kCuda, device.device_id};
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  throw Error("tercet: tensors must be on the CPU or an NVIDIA GPU, got DLPack's device type " +
+              std::to_string(device.device_type));
+}
+
 inline TensorView view_of(const DLTensor& tensor) {
-  const bool on_gpu = tensor.device.device_type == kDLCUDA;
   TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype_of(tensor.dtype),
-                  on_gpu ? Device{Device::Kind::kCuda, tensor.device.device_id} : Device{},
-                  tensor.ndim};
+                  device_of(tensor.device), tensor.ndim};
   int64_t contiguous_stride = 1;
   for (int dim = std::min(tensor.ndim, TensorView::kMaxRank) - 1; dim >= 0; --dim) {
     view.shape[dim] = tensor.shape[dim];
@@ -93,6 +100,17 @@ inline int return_text(const std::string& text, TVMFFIAny* result) {
   return TVMFFIStringFromByteArray(&bytes, result);
 }
 
+// Without a native backtrace, for which tvm-ffi would first read every loaded library's symbols.
+inline int return_error(std::string_view kind, std::string_view message) {
+  const TVMFFIByteArray kind_bytes{kind.data(), kind.size()};
+  const TVMFFIByteArray message_bytes{message.data(), message.size()}, no_backtrace{"", 0};
+  TVMFFIObjectHandle error = nullptr;
+  TVMFFIErrorCreate(&kind_bytes, &message_bytes, &no_backtrace, &error);
+  TVMFFIErrorSetRaised(error);
+  TVMFFIObjectDecRef(error);
+  return -1;
+}
+
 template <class ReadOperator>
 int call(Reader in, TVMFFIAny* result, ReadOperator read_operator) noexcept {
   try {
@@ -113,11 +131,10 @@ int call(Reader in, TVMFFIAny* result, ReadOperator read_operator) noexcept {
     run(op, {workspace.data, static_cast<size_t>(workspace.shape[0])}, options);
     return 0;
   } catch (const Error& error) {
-    TVMFFIErrorSetRaisedFromCStr("ValueError", error.what());
+    return return_error("ValueError", error.what());
   } catch (const std::exception& error) {
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    return return_error("RuntimeError", error.what());
   }
-  return -1;
 }
 
 }  // namespace tercet::binding
