@@ -36,6 +36,7 @@ struct MhcPostBackward {
   MhcBranch d_branch;  // outputs
 };
 
+// The projection is divided by sqrt(mean square + norm_eps), or in Megatron by rms + norm_eps.
 enum class MhcVariant : uint8_t { kDeepSeek, kMegatron };
 
 struct MhcPreInputs {

@@ -87,7 +87,7 @@ TERCET_HOST_DEVICE float inverse_rms(const PreInputs& p, float sum_of_squares) {
 TERCET_HOST_DEVICE float sigmoid(float z) { return reciprocal(1 + expf(-z)); }
 
 TERCET_HOST_DEVICE float pre_weight(const PreInputs& p, float logit) {
-  return sigmoid(logit) + (p.megatron ? 0 : p.eps);
+  return sigmoid(logit) + p.eps;
 }
 
 template <int kStreams>
@@ -112,7 +112,7 @@ class Gates {
     } else {
       sinkhorn([](int /*step*/, int /*line*/, float /*divisor*/) {});
     }
-    for_each_cell([&](int i, int j) { out.h_res[place(i, j)] = matrix_(i, j); });
+    for_each_cell([&](int i, int j) { out.h_res[own(i) * n() + j] = matrix_(i, j); });
   }
 
   TERCET_HOST_DEVICE void backward(const PreResults& d_out, const GateGradients& g) {
@@ -130,7 +130,7 @@ class Gates {
     }
     term(g, p_.rows() + kPost) = d_alpha;
     Square<kStreams> d(scratch_.from(n() * n()), n());
-    for_each_cell([&](int i, int j) { d(i, j) = given(d_out.h_res, place(i, j)); });
+    for_each_cell([&](int i, int j) { d(i, j) = given(d_out.h_res, own(i) * n() + j); });
     sinkhorn_backward(d);
     d_alpha = 0;
     for_each_cell([&](int i, int j) { d_alpha += set_d_logit(g, kRes, i * n() + j, d(i, j)); });
@@ -175,7 +175,6 @@ class Gates {
 
   [[nodiscard]] TERCET_HOST_DEVICE int n() const { return kStreams ? kStreams : p_.streams; }
   [[nodiscard]] TERCET_HOST_DEVICE int64_t own(int i) const { return token_ * n() + i; }
-  [[nodiscard]] TERCET_HOST_DEVICE float added_eps() const { return p_.megatron ? 0 : p_.eps; }
   [[nodiscard]] TERCET_HOST_DEVICE float& term(const GateGradients& g, int row) const {
     return g.terms[int64_t{row} * p_.tokens + token_];
   }
@@ -188,11 +187,6 @@ class Gates {
     g.d_m[token_ * p_.rows() + row] = r_ * p_.alpha[part] * d_z;
     term(g, row) = d_z;
     return share;
-  }
-
-  // The first index of h_res is the source stream, which in Megatron's matrix is the second.
-  [[nodiscard]] TERCET_HOST_DEVICE int64_t place(int i, int j) const {
-    return p_.megatron ? own(j) * n() + i : own(i) * n() + j;
   }
 
   // The inverse of the square root inside r.
@@ -235,11 +229,10 @@ class Gates {
 
   template <bool kColumns, class Note>
   TERCET_HOST_DEVICE void normalize(int step, Note note) {
-    const float least = p_.megatron ? p_.eps : 0;
     for (int line = 0; line < n(); ++line) {
       float sum = 0;
       for (int k = 0; k < n(); ++k) sum += along<kColumns>(matrix_, line, k);
-      const float divisor = sum < least ? least : sum + added_eps(), inverse = reciprocal(divisor);
+      const float divisor = sum + p_.eps, inverse = reciprocal(divisor);
       for (int k = 0; k < n(); ++k) along<kColumns>(matrix_, line, k) *= inverse;
       note(step, line, divisor);
     }
@@ -250,8 +243,8 @@ class Gates {
   TERCET_HOST_DEVICE void sinkhorn(Note note) {
     for (int i = 0; i < n(); ++i) {
       const float sum = softmax(i);
-      for (int j = 0; j < n(); ++j) matrix_(i, j) += added_eps();
-      note(0, i, sum + added_eps());
+      for (int j = 0; j < n(); ++j) matrix_(i, j) += p_.eps;
+      note(0, i, sum + p_.eps);
     }
     for (int step = 1;; step += 2) {
       normalize<true>(step, note);
@@ -275,7 +268,6 @@ class Gates {
       for (int k = 0; k < n(); ++k) {
         through_sum += along<kColumns>(d, line, k) * along<kColumns>(matrix_, line, k);
       }
-      if (p_.megatron && divisor == p_.eps) through_sum = 0;
       for (int k = 0; k < n(); ++k) {
         along<kColumns>(d, line, k) = (along<kColumns>(d, line, k) - through_sum) * inverse;
         along<kColumns>(matrix_, line, k) *= divisor;

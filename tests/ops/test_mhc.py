@@ -69,7 +69,7 @@ def test_any_streams_width_and_type(general_backend, operator, case):
         "no_eps": {"eps": 0, "norm_eps": 0},
         "single_pass": {"single_pass": True},
         "megatron": {"variant": "megatron"},
-        "megatron_floors_its_sums": {"variant": "megatron", "eps": 0.7, "norm_eps": 0.3},
+        "megatron_large_eps": {"variant": "megatron", "eps": 0.7, "norm_eps": 0.3},
     }
 )
 def test_options(backend, operator, case):
@@ -134,7 +134,7 @@ def test_any_small_problem(general_backend):
         torch.manual_seed(0)
         inputs = mhc_inputs(general_backend.device, operator, dtype=torch.float32, **case)
         h_res = check_mhc(general_backend, operator, inputs)["h_res"]
-        assert_close(h_res.sum(dim=-1 if case["variant"] == "megatron" else -2), 1, 1e-4)
+        assert_close(h_res.sum(dim=-2), 1, 1e-4)
 
     check()
 

@@ -61,8 +61,8 @@ def mhc_pre(
         iterations: Sinkhorn's rounds, each over rows and then columns.
         eps: Added to ``h_pre``, and in Sinkhorn to the first softmax and to every sum.
         clamp: Bounds on ``z_res``, either of which may be infinite.
-        variant: ``"megatron"`` divides by ``rms + norm_eps``, adds ``eps`` nowhere, keeps
-            Sinkhorn's sums from falling below it, and transposes the result.
+        variant: ``"megatron"`` divides by ``sqrt(mean(x ** 2)) + norm_eps``, as Megatron-Core does
+            by default.
         backend: Forces ``"sm90"``, ``"cuda"`` or ``"cpu"``.
     """
     settings = checked_settings("mhc_pre", iterations, eps, norm_eps, clamp, variant)

@@ -24,17 +24,16 @@ def mhc_pre(
     clamp: tuple[float, float] | None = None,
     variant: str = "deepseek",
 ) -> MhcPreOutput:
-    n, megatron = x.shape[-2], variant == "megatron"
+    n = x.shape[-2]
     parts = [n, n, n * n]
-    m = _normalized_projection(x, phi, norm_eps, megatron).split(parts, dim=-1)
+    m = _normalized_projection(x, phi, norm_eps, variant == "megatron").split(parts, dim=-1)
     z_pre, z_post, z_res = (alpha[k] * m[k] + bias.split(parts)[k] for k in range(3))
     logits = z_res.unflatten(-1, (n, n))
     if clamp is not None:
         logits = logits.clamp(*clamp)
-    sinkhorn = _megatron_sinkhorn if megatron else _sinkhorn
-    h_pre = z_pre.sigmoid() + (0 if megatron else eps)
+    h_pre = z_pre.sigmoid() + eps
     h_in = _collapse(x, h_pre if pre_mix is None else pre_mix)
-    return MhcPreOutput(x, h_in, 2 * z_post.sigmoid(), sinkhorn(logits, iterations, eps), h_pre)
+    return MhcPreOutput(x, h_in, 2 * z_post.sigmoid(), _sinkhorn(logits, iterations, eps), h_pre)
 
 
 def mhc_post(x: Tensor, h_out: Tensor, h_post: Tensor, h_res: Tensor | None) -> Tensor:
@@ -89,10 +88,3 @@ def _sinkhorn(logits: Tensor, iterations: int, eps: float) -> Tensor:
     for step in range(1, 2 * iterations):
         matrix = matrix / (matrix.sum(dim=-2 if step % 2 else -1, keepdim=True) + eps)
     return matrix
-
-
-def _megatron_sinkhorn(logits: Tensor, iterations: int, eps: float) -> Tensor:
-    matrix = logits.softmax(dim=-1)
-    for step in range(1, 2 * iterations):
-        matrix = matrix / matrix.sum(dim=-2 if step % 2 else -1, keepdim=True).clamp(min=eps)
-    return matrix.mT
