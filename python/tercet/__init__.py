@@ -5,7 +5,7 @@ from tercet._backends import BackendWarning, Plan, explain, record_backends
 from tercet._library import __version__, built_backends
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.causal_conv import causal_conv
-from tercet.ops.dsa import DSAOutput, dsa
+from tercet.ops.dsa import DsaOutput, dsa
 from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
@@ -27,7 +27,7 @@ from tercet.ops.statistics import SoftmaxStatistics, attention_statistics, index
 __all__ = [
     "AttentionGradients",
     "BackendWarning",
-    "DSAOutput",
+    "DsaOutput",
     "KdaSummary",
     "KeyRanges",
     "KeySet",

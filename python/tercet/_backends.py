@@ -77,6 +77,13 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, BackendWarning, stacklevel=2)
 
 
+@functools.lru_cache(maxsize=1024)
+def _parse(operator: str, answer: str) -> tuple[Plan, bool]:
+    """An entry point's plan, and whether it misses the sm90 kernels on a Hopper card."""
+    backend, reason, workspace_bytes, missed_sm90 = answer.split("\n")
+    return Plan(operator, backend, reason, int(workspace_bytes)), bool(missed_sm90)
+
+
 def launch(
     operator: str, backend: str | None, device: torch.device, *fields: Any, run: bool = True
 ) -> None:
@@ -91,22 +98,21 @@ def launch(
     call = _entry_point(operator)
     options = (
         _BACKENDS.index(backend),
-        torch.are_deterministic_algorithms_enabled(),
+        torch._C._get_deterministic_algorithms(),
         os.environ.get("TERCET_CHECK", "0") not in ("", "0"),
         torch.get_num_threads(),
     )
     # Without a workspace the entry point only plans.
-    chosen, reason, workspace_bytes, missed_sm90 = call(None, *options, *fields).split("\n")
-    if _recordings or _explaining.get():
-        plan = Plan(operator, chosen, reason, int(workspace_bytes))
-        if _explaining.get():
-            raise _Planned(plan)
+    plan, missed_sm90 = _parse(operator, call(None, *options, *fields))
+    if _explaining.get():
+        raise _Planned(plan)
+    if _recordings:
         for plans in list(_recordings.values()):
             plans.append(plan)
     if missed_sm90:
-        _warn_once(f"{operator} takes the slower cuda backend: {reason}")
+        _warn_once(f"{operator} takes the slower cuda backend: {plan.reason}")
     if run:
-        call(_workspace(int(workspace_bytes), device), *options, *fields)
+        call(_workspace(plan.workspace_bytes, device), *options, *fields)
 
 
 def _workspace(size_bytes: int, device: torch.device) -> torch.Tensor:

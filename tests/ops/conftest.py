@@ -23,7 +23,7 @@ def poisoned(allocate):
     def allocate_garbage(*args):
         buffers = allocate(*args)
         for buffer in buffers if isinstance(buffers, tuple) else [buffers]:
-            if buffer.numel():
+            if buffer is not None and buffer.numel():
                 buffer.view(-1).view(torch.int16).fill_(GARBAGE)
         return buffers
 

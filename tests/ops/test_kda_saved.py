@@ -37,7 +37,8 @@ def op_arguments(function, *args, **kwargs):
 
 def saved_size(function, inputs):
     """The elements of the op's last result."""
-    return torch.ops.tercet.kda(*op_arguments(function, **without(inputs, "d_out")))[-1].numel()
+    saved = torch.ops.tercet.kda(*op_arguments(function, **without(inputs, "d_out")))[-1]
+    return 0 if saved is None else saved.numel()
 
 
 @pytest.mark.sanitize

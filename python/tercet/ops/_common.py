@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from tercet.ops._shortcut import Function, plainness, with_shortcut
+from tercet.ops._shortcut import Function, plain_apply, plainness, with_shortcut
 
 _LIBRARY = torch.library.Library("tercet", "DEF")
 
@@ -23,7 +23,7 @@ def register(
 ) -> Callable[[_Function], _Function]:
     """Registers the kernel of ``torch.ops.tercet.<name>``; annotations give the default schema.
 
-    The function is replaced by one that calls the op.
+    The function is replaced by one that calls the op. A ``Tensor?`` result may be None.
     """
 
     def decorate(kernel: _Function) -> _Function:
@@ -49,18 +49,22 @@ def register_gradient(
     """
     op = getattr(torch.ops.tercet, name).default
     is_plain = plainness(op)
-    dispatched = _with_gradient(name, op, gradient, save)
-    direct = _direct[name] = _with_gradient(name, _kernels[name], gradient, save)
+
+    def below_autograd(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    dispatched = _with_gradient(name, below_autograd, gradient, save, plain=False)
+    direct = _direct[name] = _with_gradient(name, _kernels[name], gradient, save, plain=True)
     # Compiled graphs call the op itself, and so save only the second crossing.
     _LIBRARY.impl(name, lambda *args: (direct if is_plain(args) else dispatched)(*args), "Autograd")
 
 
 def _with_gradient(
-    name: str, function: Function, gradient: Function | None, save: Function | None
+    name: str, compute: Function, gradient: Function | None, save: Function | None, *, plain: bool
 ) -> Function:
-    def compute(*args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return function(*args)
+    if gradient is None:
+        return compute
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)
@@ -68,14 +72,15 @@ def _with_gradient(
             save(ctx, args, output)
         return output
 
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+    node: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
+    apply = plain_apply(node) if plain else node.apply
+
     def record(*args: Any) -> Any:
         needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        return node.apply(*args) if needed else compute(*args)
+        return apply(*args) if needed else compute(*args)
 
-    if gradient:
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
-        node: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
-    return record if gradient else compute
+    return record
 
 
 def register_last_derivative(operator: str) -> None:
@@ -87,6 +92,12 @@ def register_last_derivative(operator: str) -> None:
     register_gradient(f"{operator}_backward", refuse)
 
 
+def mark_constant(ctx: Any, *results: Tensor | None) -> None:
+    """Says that these results of an op have no gradient, and that the others' may be None."""
+    ctx.mark_non_differentiable(*[result for result in results if result is not None])
+    ctx.set_materialize_grads(False)
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd records a call on these tensors."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
@@ -94,31 +105,33 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def unit_stride(tensor: Tensor | None) -> Tensor | None:
     """The tensor, copied if its last dimension is strided."""
-    if tensor is None or tensor.dim() == 0 or tensor.stride(-1) == 1:
+    if tensor is None or tensor.is_contiguous() or tensor.stride(-1) == 1:
         return tensor
     return tensor.contiguous()
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
     """Like :func:`unit_stride`, and on a GPU also copied if that makes rows start on 16 bytes."""
-    if tensor is None or tensor.dim() == 0 or not tensor.is_cuda:
-        return unit_stride(tensor)
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0):
+        return tensor
     step = _ALIGNMENT_BYTES // tensor.element_size()
-    if tensor.shape[-1] % step:
+    if tensor.dim() == 0 or not tensor.is_cuda or tensor.shape[-1] % step:
         return unit_stride(tensor)
-    if tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
-        if tensor.is_contiguous():
-            return tensor
-        *outer, last = tensor.stride()
-        if last == 1 and all(stride % step == 0 for stride in outer):
-            return tensor
+    *outer, last = tensor.stride()
+    starts_well = tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+    if starts_well and last == 1 and all(stride % step == 0 for stride in outer):
+        return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def empty_like(tensor: Tensor | None, absent: Tensor) -> Tensor:
-    """A contiguous buffer for a gradient. Ops cannot return None, so an absent one is empty."""
+@overload
+def empty_like(tensor: Tensor) -> Tensor: ...
+@overload
+def empty_like(tensor: None) -> None: ...
+def empty_like(tensor: Tensor | None) -> Tensor | None:
+    """A contiguous buffer for a result in the shape and type of this tensor, if there is one."""
     if tensor is None:
-        return absent.new_empty(0)
+        return None
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 

@@ -75,12 +75,12 @@ def fields(args: Sequence[Any]) -> list[Any]:
     ]
 
 
-def new_states(args: Sequence[Any], like: Tensor | None) -> Tensor:
-    """A state for each document, with the heads and width of ``like``; empty without it."""
+def new_states(args: Sequence[Any], like: Tensor | None) -> Tensor | None:
+    """A state for each document, with the heads and width of ``like``, if there is one."""
+    if like is None:
+        return None
     k: Tensor = args[1]
     offsets = args[NUM_TENSORS - 1]
-    if like is None:
-        return k.new_empty(0, dtype=torch.float32)
     rows = k.shape[0] if k.dim() == 4 else 1
     documents = rows if offsets is None else offsets.shape[0] - 1
     shape = documents, like.shape[-2], k.shape[-1], like.shape[-1]

@@ -71,6 +71,12 @@ def with_shortcut(op: Function, direct: Function) -> Function:
     return call
 
 
+def plain_apply(node: Any) -> Function:
+    """An ``autograd.Function``'s ``apply``, less the search of its arguments for transforms."""
+    apply: Function = super(torch.autograd.Function, node).apply
+    return apply
+
+
 def _passes(schema_type: str, kind: type) -> bool:
     if schema_type.startswith("Optional["):
         return kind is NoneType or _passes(schema_type.removeprefix("Optional[")[:-1], kind)

@@ -72,8 +72,7 @@ def causal_conv(
         offsets = as_offsets("causal_conv", "offsets", offsets, x.device)
     documents = offsets, autocast(initial_state)
     silu = activation == "silu"
-    out, state = _forward(autocast(x), *parameters, *documents, silu, output_final_state, backend)
-    return out, state if output_final_state else None
+    return _forward(autocast(x), *parameters, *documents, silu, output_final_state, backend)
 
 
 # Both ops begin with the fields of the C++ struct CausalConvInputs.
@@ -87,62 +86,47 @@ def _fields(args: Sequence[Any]) -> tuple[Any, ...]:
     return aligned(x), *parameters, unit_stride(offsets), aligned(initial_state), silu
 
 
-def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
+def _allocate(*args: Any) -> tuple[Tensor, Tensor | None]:
     x, weight, _, offsets, _, _, output_final_state, _ = args
+    if not output_final_state:
+        return empty_like(x), None
     rows = x.shape[0] if x.dim() == 3 else 1
     documents = rows if offsets is None else offsets.shape[0] - 1
-    state_shape = (documents, weight.shape[1] - 1, x.shape[-1]) if output_final_state else (0,)
-    return x.new_empty(x.shape), x.new_empty(state_shape)
+    return empty_like(x), x.new_empty(documents, weight.shape[1] - 1, x.shape[-1])
 
 
 @register(
     "causal_conv",
-    f"({_INPUTS}, bool output_final_state, str? backend) -> (Tensor, Tensor)",
+    f"({_INPUTS}, bool output_final_state, str? backend) -> (Tensor, Tensor?)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    *_, output_final_state, backend = args
-    out, state = _allocate(*args)
-    launch(
-        "causal_conv",
-        backend,
-        out.device,
-        *_fields(args),
-        out,
-        state if output_final_state else None,
-    )
-    return out, state
+def _forward(*args: Any) -> tuple[Tensor, Tensor | None]:
+    results = _allocate(*args)
+    launch("causal_conv", args[-1], args[0].device, *_fields(args), *results)
+    return results
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(args[i], absent=args[0]) for i in _DIFFERENTIABLE)
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple([empty_like(args[i]) for i in _DIFFERENTIABLE])
 
 
 @register(
     "causal_conv_backward",
     f"({_INPUTS}, Tensor d_out, Tensor? d_final_state, str? backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor?, Tensor?)",
     fake=_allocate_gradients,
 )
-def _backward(*args: Any) -> tuple[Tensor, ...]:
+def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     *_, d_out, d_state, backend = args
     gradients = _allocate_gradients(*args)
-    fields = *_fields(args), aligned(d_out), aligned(d_state), *_wanted(args, gradients)
+    fields = *_fields(args), aligned(d_out), aligned(d_state), *gradients
     launch("causal_conv_backward", backend, d_out.device, *fields)
     return gradients
 
 
-def _wanted(inputs: Sequence[Any], gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradients, with None for those of absent inputs."""
-    pairs = zip(_DIFFERENTIABLE, gradients, strict=True)
-    return [None if inputs[i] is None else gradient for i, gradient in pairs]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.silu, ctx.output_final_state, ctx.backend = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], _output: object) -> None:
+    *tensors, ctx.silu, _, ctx.backend = inputs
     ctx.save_for_backward(*tensors)
-    if not ctx.output_final_state:
-        ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
@@ -150,9 +134,7 @@ def _gradient(ctx: Any, d_out: Tensor | None, d_state: Tensor | None) -> tuple[T
     tensors = ctx.saved_tensors
     if d_out is None:
         d_out = torch.zeros_like(tensors[0])
-    upstream = d_out, d_state if ctx.output_final_state else None
-    gradients = _backward(*tensors, ctx.silu, *upstream, ctx.backend)
-    d_x, d_weight, d_bias, d_initial = _wanted(tensors, gradients)
+    d_x, d_weight, d_bias, d_initial = _backward(*tensors, ctx.silu, d_out, d_state, ctx.backend)
     return d_x, d_weight, d_bias, None, d_initial, None, None, None
 
 

@@ -14,6 +14,7 @@ from tercet._backends import launch
 from tercet.ops._common import (
     aligned,
     check_tensor,
+    mark_constant,
     register,
     register_gradient,
     register_last_derivative,
@@ -157,8 +158,7 @@ def _sum_backward(
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[1:], *inputs[:3])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+    mark_constant(ctx, *output[1:])
 
 
 def _sum_gradient(ctx: Any, d_sum: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

@@ -8,7 +8,14 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tercet.ops import indexer_loss as loss_op
 from tercet.ops import sparse_attention as attention_op
-from tercet.ops._common import autocast, check_tensor, register, register_gradient, widened
+from tercet.ops._common import (
+    autocast,
+    check_tensor,
+    mark_constant,
+    register,
+    register_gradient,
+    widened,
+)
 from tercet.ops._distribute import distributable
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.index_topk import index_topk
@@ -17,7 +24,7 @@ from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
 
 
-class DSAOutput(NamedTuple):
+class DsaOutput(NamedTuple):
     """The results of :func:`dsa`.
 
     Attributes:
@@ -57,7 +64,7 @@ def dsa(
     return_kl: bool = False,
     keep_residual: bool | None = None,
     backend: str | None = None,
-) -> DSAOutput:
+) -> DsaOutput:
     """:func:`index_topk`, :func:`sparse_attention` and :func:`indexer_loss` as one step.
 
     The KL needs attention's probabilities, which its backward computes anyway. So the forward
@@ -99,7 +106,7 @@ def dsa(
     options = value_dim, keep_residual, backend
     out, lse, _, terms = _forward(*inputs, *indexer, normalize, *options)
     if not return_kl:
-        return DSAOutput(out, lse, indices, reduce_losses(terms, ranges, reduction, divisor), None)
+        return DsaOutput(out, lse, indices, reduce_losses(terms, ranges, reduction, divisor), None)
     teacher = Teacher(q, kv, lse, q_rope=q_rope, k_rope=k_rope, scale=scale)
     kl = indexer_loss(
         *indexer,
@@ -111,7 +118,7 @@ def dsa(
         divisor=divisor,
         backend=backend,
     )
-    return DSAOutput(out, lse, indices, kl - kl.detach(), kl.detach())
+    return DsaOutput(out, lse, indices, kl - kl.detach(), kl.detach())
 
 
 def _checked_indexer(
@@ -139,7 +146,7 @@ def _checked_indexer(
 _INDICES = 4  # among attention's inputs
 
 
-def _allocate(*args: Any) -> tuple[Tensor, ...]:
+def _allocate(*args: Any) -> tuple[Tensor | None, ...]:
     out, lse, residual, _ = attention_op._allocate(args[0], *args[-3:-1], False, None)
     return out, lse, residual, lse.new_empty(lse.shape[:-1])
 
@@ -148,10 +155,10 @@ def _allocate(*args: Any) -> tuple[Tensor, ...]:
     "dsa",
     f"({attention_op._INPUTS}, Tensor index_q, Tensor index_k, Tensor index_weights,"
     " bool normalize, SymInt value_dim, bool keep_residual, str? backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor?, Tensor)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, ...]:
+def _forward(*args: Any) -> tuple[Any, ...]:
     """Attention, and for each query a zero through which the gradient of its KL comes back."""
     *inputs, _q, _k, _weights, _normalize, value_dim, keep_residual, backend = args
     out, lse, residual, _ = attention_op._forward(*inputs, value_dim, keep_residual, False, backend)
@@ -159,11 +166,9 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.scale, q, k, weights, ctx.normalize, _, keep_residual, ctx.backend = inputs
-    out, lse, residual, _ = output
-    ctx.save_for_backward(*tensors, q, k, weights, out, lse, residual if keep_residual else None)
-    ctx.mark_non_differentiable(lse, residual)
-    ctx.set_materialize_grads(False)
+    *tensors, ctx.scale, q, k, weights, ctx.normalize, _, _, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, q, k, weights, *output[:3])
+    mark_constant(ctx, *output[1:3])
 
 
 def _gradient(

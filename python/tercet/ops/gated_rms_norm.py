@@ -9,6 +9,7 @@ from tercet.ops._common import (
     aligned,
     autocast,
     check_tensor,
+    empty_like,
     register,
     register_gradient,
     register_last_derivative,
@@ -52,7 +53,7 @@ def gated_rms_norm(
 
 
 def _allocate(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
+    return empty_like(x)
 
 
 @register("gated_rms_norm", fake=_allocate)
@@ -68,7 +69,7 @@ def _forward(
 def _allocate_gradients(
     x: Tensor, gate: Tensor, weight: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return x.new_empty(x.shape), gate.new_empty(gate.shape), weight.new_empty(weight.shape)
+    return empty_like(x), empty_like(gate), empty_like(weight)
 
 
 @register("gated_rms_norm_backward", fake=_allocate_gradients)

@@ -107,6 +107,7 @@ def index_topk(
         q, k = autocast(q), autocast(k)
     weights = widened(weights) if q_scales is None else _fold_scales(q, weights, q_scales)
     inputs = q, k, weights, *bounds_of("index_topk", ranges), k_scales, block_table
+    indices: Tensor
     indices, scores = _index_topk(*inputs, topk, order == "score", return_scores, backend)
     return (indices, scores) if return_scores else indices
 
@@ -123,44 +124,25 @@ def _fold_scales(q: Tensor, weights: Tensor, q_scales: Tensor) -> Tensor:
     return weights.detach() * q_scales
 
 
-def _allocate(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    start: Tensor | None,
-    end: Tensor | None,
-    k_scales: Tensor | None,
-    block_table: Tensor | None,
-    topk: int,
-    by_score: bool,
-    return_scores: bool,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    shape = (*q.shape[:-2], topk)
-    indices = q.new_empty(shape, dtype=torch.int32)
-    return indices, q.new_empty(shape if return_scores else (0,), dtype=torch.float32)
+def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
+    topk, _by_score, return_scores, _backend = args[-4:]
+    indices = q.new_empty(*q.shape[:-2], topk, dtype=torch.int32)
+    return indices, torch.empty_like(indices, dtype=torch.float32) if return_scores else None
 
 
-@register("index_topk", fake=_allocate)
-def _index_topk(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    start: Tensor | None,
-    end: Tensor | None,
-    k_scales: Tensor | None,
-    block_table: Tensor | None,
-    topk: int,
-    by_score: bool,
-    return_scores: bool,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    others = weights, start, end, k_scales, block_table
-    indices, scores = _allocate(q, k, *others, topk, by_score, return_scores, backend)
+@register(
+    "index_topk",
+    "(Tensor q, Tensor k, Tensor weights, Tensor? start, Tensor? end, Tensor? k_scales,"
+    " Tensor? block_table, SymInt topk, bool by_score, bool return_scores, str? backend)"
+    " -> (Tensor, Tensor?)",
+    fake=_allocate,
+)
+def _index_topk(*args: Any) -> tuple[Any, ...]:
+    q, k, *others, _topk, by_score, _return_scores, backend = args
+    results = _allocate(*args)
     inputs = aligned(q), aligned(k), *map(unit_stride, others)
-    outputs = indices, scores if return_scores else None
-    launch("index_topk", backend, q.device, *inputs, by_score, *outputs)
-    return indices, scores
+    launch("index_topk", backend, q.device, *inputs, by_score, *results)
+    return results
 
 
 register_gradient("index_topk", None)

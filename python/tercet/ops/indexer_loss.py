@@ -12,6 +12,9 @@ from tercet.ops import dense_loss
 from tercet.ops._common import (
     aligned,
     check_tensor,
+    empty_like,
+    mark_constant,
+    needs_gradient,
     register,
     register_gradient,
     register_last_derivative,
@@ -70,8 +73,7 @@ def indexer_loss(
         args = dense_loss.arguments(
             q, k, weights, dense_teacher(target), ranges, normalize=normalize, backend=backend
         )
-        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, weights))
-        if reduction == "none" or not needs_gradient:
+        if reduction == "none" or not needs_gradient(q, k, weights):
             return reduce_losses(dense_loss.losses(*args), ranges, reduction, divisor)
         total = dense_loss.sum_with_gradients(*args)[0]
         return total if reduction == "sum" else total / mean_divisor(q.shape[:-2], ranges, divisor)
@@ -165,7 +167,7 @@ def _forward(
 def _allocate_gradients(
     q: Tensor, k: Tensor, weights: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), weights.new_empty(weights.shape)
+    return empty_like(q), empty_like(k), empty_like(weights)
 
 
 @register("indexer_loss_backward", fake=_allocate_gradients)
@@ -190,8 +192,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     *tensors, _target, _normalize, ctx.backend = inputs
     _, d_scores = output
     ctx.save_for_backward(*tensors, d_scores)
-    ctx.mark_non_differentiable(d_scores)
-    ctx.set_materialize_grads(False)
+    mark_constant(ctx, d_scores)
 
 
 def _gradient(ctx: Any, d_losses: Tensor | None, _: None) -> tuple[Tensor | None, ...]:

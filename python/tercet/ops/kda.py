@@ -96,7 +96,7 @@ def kda(
     initial_state = None if initial_state is None else widened(initial_state)
     save = not recompute and needs_gradient(*inputs[:NUM_TENSORS], initial_state)
     out, final_state, _ = _forward(*inputs, initial_state, output_final_state, save, backend)
-    return out, final_state if output_final_state else None
+    return out, final_state
 
 
 _DIFFERENTIABLE = (*range(NUM_TENSORS - 1), NUM_FIELDS)  # all tensors but the offsets
@@ -112,15 +112,15 @@ def _takes_sm90(k: Tensor, v: Tensor, backend: str | None) -> bool:
     return backend == "sm90"
 
 
-def _allocate(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate(*args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The last is ``Kda::saved``, as integers so that nothing in PyTorch casts or rounds it."""
     k, v = args[1:3]
     output_final_state, save, backend = args[-3:]
-    size = 0
+    saved = None
     if save and _takes_sm90(k, v, backend):
         size = 3 * v.numel() + torch.sym_min(v.numel(), _MAX_EXTRA_SAVED)
-    final_state = new_states(args, v if output_final_state else None)
-    return v.new_empty(v.shape), final_state, v.new_empty(size, dtype=torch.int16)
+        saved = v.new_empty(size, dtype=torch.int16)
+    return empty_like(v), new_states(args, v if output_final_state else None), saved
 
 
 def _saved_field(saved: Tensor | None, v: Tensor) -> Tensor | None:
@@ -130,44 +130,39 @@ def _saved_field(saved: Tensor | None, v: Tensor) -> Tensor | None:
 @register(
     "kda",
     f"({SCHEMA}, Tensor? initial_state, bool output_final_state, bool save, str? backend)"
-    " -> (Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor?, Tensor?)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    initial_state, output_final_state, _, backend = args[NUM_FIELDS:]
+def _forward(*args: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    initial_state, _, _, backend = args[NUM_FIELDS:]
     out, final_state, saved = _allocate(*args)
-    outputs = out, final_state if output_final_state else None, _saved_field(saved, out)
+    outputs = out, final_state, _saved_field(saved, out)
     launch("kda", backend, out.device, *fields(args), initial_state, *outputs)
     return out, final_state, saved
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(args[i], absent=args[0]) for i in _DIFFERENTIABLE)
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple([empty_like(args[i]) for i in _DIFFERENTIABLE])
 
 
 @register(
     "kda_backward",
     f"({SCHEMA}, Tensor? initial_state, Tensor d_out, Tensor? d_final_state, Tensor? saved,"
-    f" str? backend) -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    f" str? backend) -> ({', '.join(['Tensor?'] * len(_DIFFERENTIABLE))})",
     fake=_allocate_gradients,
 )
-def _backward(*args: Any) -> tuple[Tensor, ...]:
+def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     initial_state, d_out, d_final_state, saved, backend = args[NUM_FIELDS:]
     gradients = _allocate_gradients(*args)
     given = *fields(args), initial_state, aligned(d_out), d_final_state
-    outputs = [
-        None if args[i] is None else d for i, d in zip(_DIFFERENTIABLE, gradients, strict=True)
-    ]
-    launch("kda_backward", backend, d_out.device, *given, *outputs, _saved_field(saved, args[2]))
+    launch("kda_backward", backend, d_out.device, *given, *gradients, _saved_field(saved, args[2]))
     return gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    initial_state, ctx.output_final_state, save, ctx.backend = inputs[NUM_FIELDS:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
+    initial_state, _, _, ctx.backend = inputs[NUM_FIELDS:]
     ctx.settings = inputs[NUM_TENSORS:NUM_FIELDS]
-    ctx.save_for_backward(*inputs[:NUM_TENSORS], initial_state, output[2] if save else None)
-    if not ctx.output_final_state:
-        ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs[:NUM_TENSORS], initial_state, output[2])
     ctx.set_materialize_grads(False)
 
 
@@ -175,16 +170,11 @@ def _gradient(
     ctx: Any, d_out: Tensor | None, d_final: Tensor | None, _: None
 ) -> tuple[Tensor | None, ...]:
     *tensors, initial_state, saved = ctx.saved_tensors
-    inputs = *tensors, *ctx.settings, initial_state
     if d_out is None:
-        d_out = torch.zeros_like(inputs[2])
-    d_final = d_final if ctx.output_final_state else None
-    gradients = _backward(*inputs, d_out, d_final, saved, ctx.backend)
-    results: list[Tensor | None] = [None] * (NUM_FIELDS + 4)
-    for i, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
-        if inputs[i] is not None:
-            results[i] = gradient
-    return tuple(results)
+        d_out = torch.zeros_like(tensors[2])
+    inputs = *tensors, *ctx.settings, initial_state
+    *leading, d_initial = _backward(*inputs, d_out, d_final, saved, ctx.backend)
+    return *leading, *(None,) * (NUM_FIELDS - len(leading)), d_initial, None, None, None
 
 
 register_gradient("kda", _gradient, _save)

@@ -80,12 +80,7 @@ def kda_summary(
     check_optional("kda_summary", "d_out", d_out, (3, 4))
     activations = normalize, gate, lower_bound, a_log, dt_bias, beta_limit
     inputs = op_inputs("kda_summary", (q, k, v, g, beta), offsets, scale, *activations)
-    state, matrix, gradient = _summary(*inputs, autocast(d_out), transition, backend)
-    return KdaSummary(
-        None if v is None else state,
-        matrix if transition else None,
-        None if d_out is None else gradient,
-    )
+    return KdaSummary(*_summary(*inputs, autocast(d_out), transition, backend))
 
 
 def _shaped_by(args: Sequence[Any]) -> tuple[Any, Any, Any]:
@@ -94,20 +89,19 @@ def _shaped_by(args: Sequence[Any]) -> tuple[Any, Any, Any]:
     return args[2], args[3] if transition else None, d_out
 
 
-def _allocate(*args: Any) -> tuple[Tensor, ...]:
+def _allocate(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(new_states(args, like) for like in _shaped_by(args))
 
 
 @register(
     "kda_summary",
-    f"({SCHEMA}, Tensor? d_out, bool transition, str? backend) -> (Tensor, Tensor, Tensor)",
+    f"({SCHEMA}, Tensor? d_out, bool transition, str? backend) -> (Tensor?, Tensor?, Tensor?)",
     fake=_allocate,
 )
-def _summary(*args: Any) -> tuple[Tensor, ...]:
+def _summary(*args: Any) -> tuple[Tensor | None, ...]:
     d_out, _, backend = args[NUM_FIELDS:]
     results = _allocate(*args)
-    wanted = [result if result.dim() == 4 else None for result in results]
-    launch("kda_summary", backend, results[0].device, *fields(args), aligned(d_out), *wanted)
+    launch("kda_summary", backend, args[1].device, *fields(args), aligned(d_out), *results)
     return results
 
 

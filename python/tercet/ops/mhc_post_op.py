@@ -19,7 +19,7 @@ from tercet.ops._common import (
 def token_rows(tensor: Tensor | None, x: Tensor) -> Tensor | None:
     """Streams or vectors, copied unless one stride steps through the tokens of the whole batch."""
     tensor = aligned(tensor)
-    if tensor is None or x.dim() == 3 or tensor.is_contiguous():
+    if tensor is None or tensor.is_contiguous() or x.dim() == 3:
         return tensor
     evenly_spaced = tensor.dim() > 2 and tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
     return tensor if evenly_spaced else tensor.contiguous()
@@ -36,7 +36,7 @@ def post_fields(
 
 
 def _allocate(x: Tensor, *_: Any) -> Tensor:
-    return empty_like(x, absent=x)
+    return empty_like(x)
 
 
 @register("mhc_post", fake=_allocate)
@@ -48,17 +48,17 @@ def forward(
     return y
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(tensor, absent=args[2]) for tensor in args[:4])
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple(map(empty_like, args[:4]))
 
 
 @register(
     "mhc_post_backward",
     "(Tensor x, Tensor h_out, Tensor h_post, Tensor? h_res, Tensor d_y, str? backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor?)",
     fake=_allocate_gradients,
 )
-def backward(*args: Any) -> tuple[Tensor, ...]:
+def backward(*args: Any) -> tuple[Any, ...]:
     *inputs, d_y, backend = args
     gradients = _allocate_gradients(*args)
     fields = *post_fields(*inputs), token_rows(d_y, inputs[0]), *gradients
@@ -72,9 +72,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    *gradients, d_h_res = backward(*tensors, d_y, ctx.backend)
-    return *gradients, None if tensors[3] is None else d_h_res, None
+    return *backward(*ctx.saved_tensors, d_y, ctx.backend), None
 
 
 register_gradient("mhc_post", _gradient, _save)

@@ -10,11 +10,12 @@ from tercet._backends import launch
 from tercet.ops._common import (
     aligned,
     empty_like,
+    mark_constant,
     register,
     register_gradient,
     register_last_derivative,
 )
-from tercet.ops._shortcut import with_shortcut
+from tercet.ops._shortcut import plain_apply, with_shortcut
 from tercet.ops.mhc_post_op import dense, post_fields, post_flops, token_rows
 
 
@@ -38,7 +39,7 @@ _NUM_TENSORS = 8
 _H_OUT, _PHI, _HEAD, _ITERATIONS = 1, 5, 8, 9
 
 # After the streams: h_in, h_post, h_res, h_pre, the projection, the inverse RMS and the trace.
-_RESULTS = ", ".join(["Tensor"] * 7)
+_RESULTS = "Tensor, Tensor?, Tensor?, Tensor, Tensor, Tensor, Tensor?"
 
 
 def _name(args: tuple[Any, ...]) -> str:
@@ -64,27 +65,26 @@ def split_trace(trace: Tensor, x: Tensor, iterations: int) -> tuple[Tensor, Tens
     )
 
 
-def _allocate(*args: Any) -> tuple[Tensor, ...]:
-    """Results that a call does not make are empty."""
+def _allocate(*args: Any) -> tuple[Any, ...]:
     x, head, traced = args[0], args[_HEAD], args[-2]
     *tokens, n, width = x.shape
     steps = 2 * max(args[_ITERATIONS], 0)
     floats = x.new_empty(*tokens, n, dtype=torch.float32)  # h_pre, and the others' model
     return (
-        empty_like(None if args[_H_OUT] is None else x, absent=x),
+        None if args[_H_OUT] is None else empty_like(x),
         x.new_empty(*tokens, width),
-        empty_like(None if head else floats, absent=floats),
-        floats.new_empty(0) if head else floats.new_empty(*tokens, n, n),
+        None if head else torch.empty_like(floats),
+        None if head else floats.new_empty(*tokens, n, n),
         floats,
         floats.new_empty(*tokens, n if head else n * (n + 2)),
         floats.new_empty(*tokens, 1),
-        floats.new_empty(floats.numel() * (n + steps * (n + 1)) if traced else 0),
+        floats.new_empty(floats.numel() * (n + steps * (n + 1))) if traced else None,
     )
 
 
 @register(
     "mhc_pre",
-    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor, {_RESULTS})",
+    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor?, {_RESULTS})",
     fake=_allocate,
 )
 def forward(*args: Any) -> tuple[Tensor, ...]:
@@ -95,18 +95,18 @@ def forward(*args: Any) -> tuple[Tensor, ...]:
     return results
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(tensor, absent=args[0]) for tensor in args[:_NUM_TENSORS])
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple(map(empty_like, args[:_NUM_TENSORS]))
 
 
 @register(
     "mhc_pre_backward",
     f"(Tensor x, {_AFTER_X}, Tensor? streams, Tensor projection, Tensor inv_rms, "
     "Tensor? d_streams, Tensor d_h_in, Tensor? d_h_post, Tensor? d_h_res, Tensor? d_h_pre, "
-    f"str? backend) -> ({', '.join(['Tensor'] * _NUM_TENSORS)})",
+    f"str? backend) -> ({', '.join(['Tensor?'] * _NUM_TENSORS)})",
     fake=_allocate_gradients,
 )
-def backward(*args: Any) -> tuple[Tensor, ...]:
+def backward(*args: Any) -> tuple[Any, ...]:
     *inputs, streams, projection, inv_rms, d_streams, d_h_in, d_post, d_res, d_pre, backend = args
     x = args[0]
     gradients = _allocate_gradients(*args)
@@ -119,14 +119,10 @@ def backward(*args: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.settings, ctx.backend = inputs[_NUM_TENSORS:-2], inputs[-1]
-    streams, _, h_post, h_res, _, projection, inv_rms, trace = output
+    streams, *_, projection, inv_rms, trace = output
     merges = inputs[_H_OUT] is not None
     ctx.save_for_backward(*inputs[:_NUM_TENSORS], streams if merges else None, projection, inv_rms)
-    absent = [h_post, h_res] if inputs[_HEAD] else []
-    if streams.dim() == 1:
-        absent.append(streams)
-    ctx.mark_non_differentiable(projection, inv_rms, trace, *absent)
-    ctx.set_materialize_grads(False)
+    mark_constant(ctx, projection, inv_rms, trace)
 
 
 def _gradient(
@@ -138,8 +134,7 @@ def _gradient(
         d_h_in = x.new_zeros((*x.shape[:-2], x.shape[-1]))
     given = d_streams, d_h_in, *d_weights[:3]
     gradients = backward(*tensors, *ctx.settings, streams, projection, inv_rms, *given, ctx.backend)
-    present = (None if t is None else g for t, g in zip(tensors, gradients, strict=True))
-    return *present, *[None] * (len(ctx.settings) + 2)
+    return *gradients, *[None] * (len(ctx.settings) + 2)
 
 
 register_gradient("mhc_pre", _gradient, _save)
@@ -167,7 +162,7 @@ _COMPOSITES.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _COMPOSITES.impl("mhc_pre_through", _HandThrough.apply, "CompositeImplicitAutograd")
-_through = with_shortcut(torch.ops.tercet.mhc_pre_through.default, _HandThrough.apply)
+_through = with_shortcut(torch.ops.tercet.mhc_pre_through.default, plain_apply(_HandThrough))
 
 
 def handing_through(x: Tensor, *args: Any) -> tuple[Tensor, ...]:

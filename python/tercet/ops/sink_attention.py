@@ -15,6 +15,7 @@ from tercet.ops._common import (
     check_optional,
     check_tensor,
     empty_like,
+    mark_constant,
     register,
     register_gradient,
     register_last_derivative,
@@ -198,19 +199,19 @@ def _launch_sinks(operator: str, args: Sequence[Any], per_query: Sequence[Any], 
     launch(operator, args[-1], q.device, *inputs, *queries[3:], *rest)
 
 
-def _allocate(*args: Any) -> tuple[Tensor, ...]:
+def _allocate(*args: Any) -> tuple[Any, ...]:
     q, values, (keep_residual, return_max, _) = args[0], args[_SINK_KEYS + 1], args[_NUM_INPUTS:]
     out = q.new_empty((*q.shape[:-1], values.shape[-1]))
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    key_max = empty_like(lse if return_max else None, absent=lse)
-    residual = empty_like(out if keep_residual else None, absent=out)
+    key_max = empty_like(lse) if return_max else None
+    residual = empty_like(out) if keep_residual else None
     return out, lse, torch.empty_like(lse), key_max, residual
 
 
 @register(
     _NAME,
     f"({_INPUTS}, bool keep_residual, bool return_max, str? backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     fake=_allocate,
 )
 def _forward(*args: Any) -> tuple[Tensor, ...]:
@@ -229,8 +230,8 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     return results
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    return tuple(empty_like(args[i], absent=args[0]) for i in _DIFFERENTIABLE)
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple(empty_like(args[i]) for i in _DIFFERENTIABLE)
 
 
 def _allocate_for_sinks(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -243,7 +244,7 @@ def _allocate_for_sinks(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
 @register(
     f"{_NAME}_backward",
     f"({_INPUTS}, Tensor out, Tensor lse, Tensor? residual, Tensor d_out, str? backend)"
-    f" -> ({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    f" -> ({', '.join(['Tensor?'] * len(_DIFFERENTIABLE))})",
     fake=_allocate_gradients,
 )
 def _backward(*args: Any) -> tuple[Tensor, ...]:
@@ -268,7 +269,7 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
         per_query = lse, delta, d_out, *gradients[:2]
         fields = *inputs, *args[_SINK_KEYS:]
         _launch_sinks("merge_sinks_backward", fields, per_query, d_keys, d_values)
-    of_operands = (q.new_empty(0) if x is None else x for x in gradients[: len(sparse._OPERANDS)])
+    of_operands = gradients[: len(sparse._OPERANDS)]
     return *of_operands, d_keys.sum_to_size(keys.shape), d_values.sum_to_size(values.shape)
 
 
@@ -277,8 +278,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     *sinks, ctx.keep_prob, ctx.value_dim, keep_residual, _, ctx.backend = inputs[_SINK_KEYS:]
     out, lse, *_, residual = output
     ctx.save_for_backward(*tensors, *sinks, out, lse, residual if keep_residual else None)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+    mark_constant(ctx, *output[1:])
 
 
 def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

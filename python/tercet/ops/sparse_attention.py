@@ -15,6 +15,8 @@ from tercet.ops._common import (
     check_optional,
     check_tensor,
     empty_like,
+    mark_constant,
+    needs_gradient,
     register,
     register_gradient,
     register_last_derivative,
@@ -229,11 +231,12 @@ def checked_value_dim(operator: str, value_dim: int | None, q: Tensor) -> int:
 
 def keeps_residual(asked: bool | None, inputs: tuple[Any, ...], *key_sets: KeySet | None) -> bool:
     """Whether a forward pass on :func:`attention_inputs` saves its output's rounding residual."""
-    q, tensors = inputs[0], inputs[:_NUM_TENSORS]
+    q = inputs[0]
+    if q.dtype == torch.float32 or not needs_gradient(*inputs[:_NUM_TENSORS]):
+        return False
     if asked is None:
-        asked = not q.is_cuda or sum(_slots(keys) for keys in key_sets) >= _RESIDUAL_MIN_KEYS
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    return bool(asked and trains and q.dtype != torch.float32)
+        return not q.is_cuda or sum(map(_slots, key_sets)) >= _RESIDUAL_MIN_KEYS
+    return bool(asked)
 
 
 def default_scale(scale: float | None, q: Tensor, q_rope: Tensor | None) -> float:
@@ -280,66 +283,55 @@ _DIFFERENTIABLE = (*_OPERANDS, 12)  # and sinks
 _LISTS = (4, 9)
 
 
-def _fields(inputs: list[Any]) -> list[Any]:
-    fields = inputs.copy()
+def _fields(inputs: Sequence[Any]) -> list[Any]:
+    fields = list(inputs)
     for i, tensor in enumerate(inputs[:_NUM_TENSORS]):
         if tensor is not None:
             fields[i] = aligned(tensor) if i in _OPERANDS else unit_stride(tensor)
     return fields
 
 
-def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *_, value_dim, keep_residual, return_max, _backend = args
-    out = q.new_empty((*q.shape[:-1], value_dim))
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    residual = empty_like(out if keep_residual else None, absent=out)
-    return out, lse, residual, empty_like(lse if return_max else None, absent=lse)
+def _allocate(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    value_dim, keep_residual, return_max, _backend = args[-4:]
+    *heads, _ = q.shape
+    out = q.new_empty(*heads, value_dim)
+    lse = q.new_empty(*heads, dtype=torch.float32)
+    residual = empty_like(out) if keep_residual else None
+    return out, lse, residual, empty_like(lse) if return_max else None
 
 
 @register(
     "sparse_attention",
     f"({_INPUTS}, SymInt value_dim, bool keep_residual, bool return_max, str? backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor, Tensor?, Tensor?)",
     fake=_allocate,
 )
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *inputs, _value_dim, keep_residual, return_max, backend = args
-    out, lse, residual, top = _allocate(*args)
-    outputs = out, lse, residual if keep_residual else None, top if return_max else None
-    launch("sparse_attention", backend, out.device, *_fields(inputs), *outputs)
-    return out, lse, residual, top
+def _forward(*args: Any) -> tuple[Any, ...]:
+    results = _allocate(*args)
+    launch("sparse_attention", args[-1], args[0].device, *_fields(args[:-4]), *results)
+    return results
 
 
-def _models(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """For each result of the backward, the input whose shape it has, or None if it is absent."""
-    lists = [inputs[i] if asked else None for i, asked in zip(_LISTS, wanted, strict=True)]
-    return [inputs[i] for i in _DIFFERENTIABLE] + lists
-
-
-def _present(results: Sequence[Tensor], models: Sequence[Tensor | None]) -> list[Any]:
-    return [None if model is None else x for x, model in zip(results, models, strict=True)]
-
-
-def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
-    q, (*leaves, indices, indices2) = args[0], _models(args, args[-3:-1])
-    shapes = (0 if listed is None else listed.shape for listed in (indices, indices2))
-    probabilities = (q.new_empty(shape, dtype=torch.float32) for shape in shapes)
-    return *(empty_like(leaf, absent=q) for leaf in leaves), *probabilities
+def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    results = [empty_like(args[i]) for i in _DIFFERENTIABLE]
+    for i, wanted in zip(_LISTS, args[-3:-1], strict=True):
+        present = wanted and args[i] is not None
+        results.append(args[0].new_empty(args[i].shape, dtype=torch.float32) if present else None)
+    return tuple(results)
 
 
 @register(
     "sparse_attention_backward",
     f"({_INPUTS}, Tensor out, Tensor lse, Tensor? residual, Tensor d_out, Tensor? delta,"
     " bool probabilities, bool probabilities2, str? backend)"
-    f" -> ({', '.join(['Tensor'] * len(AttentionGradients._fields))})",
+    f" -> ({', '.join(['Tensor?'] * len(AttentionGradients._fields))})",
     fake=_allocate_gradients,
 )
-def _backward(*args: Any) -> tuple[Tensor, ...]:
-    *inputs, out, lse, residual, d_out, delta, wanted, wanted2, backend = args
+def _backward(*args: Any) -> tuple[Any, ...]:
+    *inputs, out, lse, residual, d_out, delta, _, _, backend = args
     results = _allocate_gradients(*args)
     saved = aligned(out), unit_stride(lse), aligned(residual), aligned(d_out)
-    *gradients, first, second = _present(results, _models(inputs, (wanted, wanted2)))
-    fields = *_fields(inputs), *saved, *gradients, unit_stride(delta), first, second
+    fields = *_fields(inputs), *saved, *results[:-2], unit_stride(delta), *results[-2:]
     launch("sparse_attention_backward", backend, out.device, *fields)
     return results
 
@@ -356,7 +348,7 @@ def differentiate(
 ) -> AttentionGradients:
     """The backward on :func:`attention_inputs`, with the probabilities of the chosen key sets."""
     results = _backward(*inputs, out, lse, residual, d_out, delta, *probabilities, backend)
-    return AttentionGradients(*_present(results, _models(inputs, probabilities)))
+    return AttentionGradients(*results)
 
 
 def by_input(gradients: AttentionGradients) -> list[Tensor | None]:
@@ -368,11 +360,9 @@ def by_input(gradients: AttentionGradients) -> list[Tensor | None]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.scale, _, keep_residual, _, ctx.backend = inputs
-    out, lse, residual, top = output
-    ctx.save_for_backward(*tensors, out, lse, residual if keep_residual else None)
-    ctx.mark_non_differentiable(lse, residual, top)
-    ctx.set_materialize_grads(False)
+    *tensors, ctx.scale, _, _, _, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, *output[:3])
+    mark_constant(ctx, *output[1:])
 
 
 def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

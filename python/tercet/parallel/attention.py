@@ -15,7 +15,7 @@ from torch import Tensor
 from tercet.ops import dsa as dsa_op
 from tercet.ops import sparse_attention as attention_op
 from tercet.ops._common import autocast, check_tensor
-from tercet.ops.dsa import DSAOutput
+from tercet.ops.dsa import DsaOutput
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import Reduction
 from tercet.ops.key_ranges import KeyRanges
@@ -110,7 +110,7 @@ def dsa(
     return_kl: bool = False,
     keep_residual: bool | None = None,
     backend: str | None = None,
-) -> DSAOutput:
+) -> DsaOutput:
     """This rank's shard of :func:`tercet.dsa`. ``kv`` travels while the picks are chosen.
 
     A reduced KL is this rank's term of a sum over the group.

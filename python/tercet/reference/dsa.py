@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tercet.ops.attention_target import Teacher
-from tercet.ops.dsa import DSAOutput
+from tercet.ops.dsa import DsaOutput
 from tercet.ops.indexer_loss import Reduction
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
@@ -35,7 +35,7 @@ def dsa(
     reduction: Reduction = "mean",
     divisor: float | Tensor | None = None,
     return_kl: bool = False,
-) -> DSAOutput:
+) -> DsaOutput:
     """Defines :func:`tercet.dsa`."""
     indexer = index_q, index_k, index_weights
     if indices is None:
@@ -48,4 +48,4 @@ def dsa(
     )
     options: dict[str, Any] = {"normalize": normalize, "reduction": reduction, "divisor": divisor}
     kl = indexer_loss(*indexer, Teacher(q, kv, lse, **shared), indices, ranges, **options)
-    return DSAOutput(out, lse, indices, kl - kl.detach(), kl.detach() if return_kl else None)
+    return DsaOutput(out, lse, indices, kl - kl.detach(), kl.detach() if return_kl else None)

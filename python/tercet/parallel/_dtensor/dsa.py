@@ -139,10 +139,10 @@ def dsa(call: Call) -> Any:
     out, lse, indices, kl_term, kl = _undivided(shards).run()
     reduce = _reducer(shards)
     attention = shards.place((out, lse, indices), "bth", "bth", "bt")
-    return tercet.DSAOutput._make((*attention, reduce(kl_term), None if kl is None else reduce(kl)))
+    return tercet.DsaOutput._make((*attention, reduce(kl_term), None if kl is None else reduce(kl)))
 
 
-def _dsa_in_steps(shards: Shards) -> tercet.DSAOutput:
+def _dsa_in_steps(shards: Shards) -> tercet.DsaOutput:
     """A rank's backward pass finds only its own heads' probabilities, so it gives no target."""
     call = shards.call
 
@@ -164,7 +164,7 @@ def _dsa_in_steps(shards: Shards) -> tercet.DSAOutput:
     reducing = take("normalize", "reduction", "divisor")
     kl = tercet.indexer_loss(q, k, weights, teacher, indices, **reducing, **shared)
     kl_term = kl.add(kl.detach(), alpha=-1)  # unlike sub, add keeps Partial in every PyTorch
-    return tercet.DSAOutput(out, lse, indices, kl_term, kl.detach() if call["return_kl"] else None)
+    return tercet.DsaOutput(out, lse, indices, kl_term, kl.detach() if call["return_kl"] else None)
 
 
 def _undivided(shards: Shards) -> Call:
