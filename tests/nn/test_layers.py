@@ -164,7 +164,7 @@ def test_given_picks():
     actual, returned = run(owner, x, ranges, indices=picks)
     assert returned is picks
     assert_accurate(actual, formula(owner, x, picks)[0], torch.float32)
-    for layer, options in ((borrower, {}), (owner, {"need_kl": False})):
+    for layer, options in ((borrower, {}), (owner, {"return_kl": False})):
         with tercet.record_backends() as plans:
             output, kl, _ = layer(x, ranges, indices=picks, **options)
         assert ([plan.operator for plan in plans], kl) == (["sparse_attention"], None)

@@ -124,7 +124,7 @@ class SparseMLA(Layer):
         positions: Tensor | None = None,
         indices: Tensor | None = None,
         dense: bool = False,
-        need_kl: bool = True,
+        return_kl: bool = True,
         kl_divisor: float | Tensor | None = None,
     ) -> SparseMLAOutput:
         """Attends within ``x``, which is ``[T, dim]`` or ``[B, T, dim]``.
@@ -135,7 +135,7 @@ class SparseMLA(Layer):
             positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to attend to instead of the indexer's, such as another layer's.
             dense: Whether attention and the KL take every visible key, to warm the indexer up.
-            need_kl: Whether to compute the indexer's loss. Add it to the model's to train it.
+            return_kl: Whether to compute the indexer's loss. Add it to the model's to train it.
             kl_divisor: What the KL's sum is divided by; by default the tokens that are not padding.
         """
         context = self._context(x, self.dim, ranges, positions, indices)
@@ -144,14 +144,14 @@ class SparseMLA(Layer):
             raise ValueError("SparseMLA: a layer built with topk=None needs indices, got None")
         check_reduction("mean", kl_divisor)
         query, q, kv, options = self._project(x, context)
-        if self.indexer is not None and (need_kl or (indices is None and not dense)):
+        if self.indexer is not None and (return_kl or (indices is None and not dense)):
             picks = self.indexer(
                 x, ranges, query=query, positions=context.positions, indices=indices, dense=dense
             )
             indices = picks.indices
         out, lse = self._call(sparse_attention, q, kv, indices, context.ranges, **options)
         kl = None
-        if self.indexer is not None and need_kl:
+        if self.indexer is not None and return_kl:
             teacher = Teacher(q, kv, lse, **options)
             kl = self.indexer.loss(picks, teacher, ranges, divisor=kl_divisor)
         values = torch.einsum("...hc,hvc->...hv", out, self.v_up)
