@@ -10,6 +10,7 @@
 #include "tercet/kda.h"
 #include "tercet/key_ranges.h"
 #include "tercet/mhc.h"
+#include "tercet/norm_rope.h"
 #include "tercet/quantize.h"
 #include "tercet/sink_attention.h"
 #include "tercet/sparse_attention.h"

@@ -14,6 +14,7 @@ from tercet.ops.kda_step import kda_step
 from tercet.ops.kda_summary import KdaSummary, kda_summary
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.mhc import MhcPreOutput, mhc_head, mhc_post, mhc_post_pre, mhc_pre
+from tercet.ops.norm_rope import norm_rope
 from tercet.ops.quantize import quantize_fp8
 from tercet.ops.sink_attention import SinkAttentionOutput, sink_attention
 from tercet.ops.sparse_attention import (
@@ -55,6 +56,7 @@ __all__ = [
     "mhc_post_pre",
     "mhc_pre",
     "nn",
+    "norm_rope",
     "parallel",
     "quantize_fp8",
     "record_backends",

@@ -23,7 +23,7 @@ from tercet.cli.train.text import python_text
 from tercet.cli.train.trainer import Trainer
 
 TINY = ("text.txt", "--device", "cpu", "--context", 64, "--topk", 8, "--warm-up-steps", 4)
-OPERATORS = {"index_topk", "sparse_attention", "attention_target", "indexer_loss"}
+OPERATORS = {"index_topk", "sparse_attention", "attention_target", "indexer_loss", "norm_rope"}
 OPERATORS |= {"causal_conv", "kda", "gated_rms_norm"}
 OPERATORS |= {"mhc_pre", "mhc_post_pre", "mhc_post", "mhc_head"}
 DENSE_OPERATORS = OPERATORS - {"index_topk", "attention_target", "indexer_loss"} | {"dense_loss"}

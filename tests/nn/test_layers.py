@@ -167,7 +167,8 @@ def test_given_picks():
     for layer, options in ((borrower, {}), (owner, {"return_kl": False})):
         with tercet.record_backends() as plans:
             output, kl, _ = layer(x, ranges, indices=picks, **options)
-        assert ([plan.operator for plan in plans], kl) == (["sparse_attention"], None)
+        assert kl is None
+        assert [p.operator for p in plans if p.operator != "norm_rope"] == ["sparse_attention"]
         assert_identical({"output": output}, {"output": actual["output"]})
 
 

@@ -26,7 +26,8 @@ def test_a_frozen_model_runs_no_attention_backward():
     layer.requires_grad_(False).indexer.requires_grad_()
     with tercet.record_backends() as plans:
         layer(x, ranges, dense=True).kl.backward()
-    assert [plan.operator for plan in plans] == ["sparse_attention", "dense_loss"]
+    operators = [plan.operator for plan in plans if not plan.operator.startswith("norm_rope")]
+    assert operators == ["sparse_attention", "dense_loss"]
     assert all(parameter.grad.any() for parameter in layer.indexer.parameters())
 
 

@@ -270,6 +270,19 @@ def gated_rms_norm():
     return Case(tercet.gated_rms_norm, arguments, ("bth",), meshes=("bt", "th"))
 
 
+def norm_rope(table_rows):
+    """The tables have no batch dimension, one of 1, or the batch's."""
+    layout = {(): "t", (1,): "_t", (B,): "bt"}[table_rows]
+    tables = [normal(layout, *table_rows, T, 2, summed="") for _ in range(2)]
+    arguments = {"x": normal("bth", B, T, H, D), "cos": tables[0], "sin": tables[1]}
+    arguments |= {"weight": normal("", D), "eps": 1e-6}
+    return Case(with_constant_tables, arguments, ("bth",), meshes=("bt", "th"))
+
+
+def with_constant_tables(x, cos, sin, **arguments):
+    return tercet.norm_rope(x, cos.detach(), sin.detach(), **arguments)
+
+
 def mhc(function, names, results, packed=False):
     b, batch = rows(packed)
     per_token = {"x": (4, D), "h_out": (D,), "h_post": (4,), "h_res": (4, 4), "pre_mix": (4,)}
@@ -326,6 +339,9 @@ CASES = {
     "causal_conv, packed": partial(conv, True, PACKED, offsets=OFFSETS),
     "causal_conv, states": conv_with_states,
     "gated_rms_norm": gated_rms_norm,
+    "norm_rope": partial(norm_rope, (B,)),
+    "norm_rope, shared tables": partial(norm_rope, ()),
+    "norm_rope, broadcast tables": partial(norm_rope, (1,)),
     "mhc_pre": partial(mhc, tercet.mhc_pre, "x phi alpha bias pre_mix", 5),
     "mhc_pre, packed": partial(mhc, tercet.mhc_pre, "x phi alpha bias", 5, True),
     "mhc_post": partial(mhc, tercet.mhc_post, "x h_out h_post h_res", 1),

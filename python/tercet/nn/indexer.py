@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from tercet.nn._layer import Layer, normalize, without_padding
-from tercet.nn.rope import rotate, rotation
+from tercet.nn.rope import angles
 from tercet.ops._common import widened
 from tercet.ops.attention_target import Teacher
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
 from tercet.ops.key_ranges import KeyRanges
+from tercet.ops.norm_rope import norm_rope
 from tercet.parallel.sequence import ShardedSequence
 
 
@@ -95,7 +96,7 @@ class LightningIndexer(Layer):
         if query.shape != (shape := (*x.shape[:-1], self.query_dim)):
             self._require(False, "query", str(list(shape)), list(query.shape))
         x, query = without_padding(x.detach(), ranges), without_padding(query.detach(), ranges)
-        turn = rotation(context.positions, self.rope_dim, self.rope_base)
+        turn = angles(context.positions, self.rope_dim, self.rope_base, x)
         k = self._rope(normalize(self.k_norm, self.k_proj(x)).unsqueeze(-2), turn).squeeze(-2)
         gathered = context.start_gather(k)
         q = self._rope(self.q_proj(query).unflatten(-1, (self.num_heads, self.head_dim)), turn)
@@ -128,5 +129,7 @@ class LightningIndexer(Layer):
         return f"num_heads={self.num_heads}, topk={self.topk}, backend={self.backend!r}"
 
     def _rope(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> Tensor:
-        leading, rest = x.split([self.rope_dim, self.head_dim - self.rope_dim], dim=-1)
-        return torch.cat([rotate(leading, turn, interleaved=False), rest], dim=-1)
+        if not self.rope_dim:
+            return x
+        turned: Tensor = self._call(norm_rope, x, *turn, interleaved=False, trailing=False)
+        return turned

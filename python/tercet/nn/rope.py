@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the positions that a mask implies."""
+"""RoPE's angles, and the positions that a mask implies."""
 
 import torch
 from torch import Tensor
@@ -20,19 +20,10 @@ def document_positions(ranges: KeyRanges) -> Tensor:
     return token - token.where(begins, 0).cummax(-1).values
 
 
-def rotation(positions: Tensor, dim: int, base: float) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, ``[..., T, 1, dim / 2]``, that :func:`rotate` takes."""
+def angles(positions: Tensor, dim: int, base: float, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, ``[..., T, dim / 2]``, with which to turn tensors of this type."""
     # In fp32 an angle is off by up to 0.03 at position one million.
     exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device) / max(dim, 1)
-    angles = positions[..., None, None] * base**-exponents
-    return angles.cos(), angles.sin()
-
-
-def rotate(x: Tensor, turn: tuple[Tensor, Tensor], *, interleaved: bool) -> Tensor:
-    """Turns the channel pairs of ``x`` ``[..., T, H, dim]``: neighbours, or one from each half."""
-    cos, sin = (t.to(torch.promote_types(x.dtype, torch.float32)) for t in turn)
-    half = x.shape[-1] // 2
-    pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    a, b = x.unflatten(-1, pairs).unbind(axis)
-    turned = (a * cos - b * sin).to(x.dtype), (a * sin + b * cos).to(x.dtype)
-    return torch.stack(turned, axis).flatten(-2)
+    radians = positions[..., None] * base**-exponents
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return radians.cos().to(dtype), radians.sin().to(dtype)

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from tercet.nn._layer import Context, Layer, normalize, without_padding
 from tercet.nn.indexer import LightningIndexer
-from tercet.nn.rope import rotate, rotation
+from tercet.nn.rope import angles
 from tercet.ops.attention_target import Teacher
 from tercet.ops.indexer_loss import check_reduction
 from tercet.ops.key_ranges import KeyRanges
+from tercet.ops.norm_rope import norm_rope
 from tercet.ops.sparse_attention import sparse_attention
 from tercet.parallel.sequence import ShardedSequence
 
@@ -190,8 +191,8 @@ class SparseMLA(Layer):
         kv, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], dim=-1)
         gathered_kv = context.start_gather(normalize(self.kv_norm, kv))
         if self.rope_dim:
-            turn = rotation(context.positions, self.rope_dim, self.rope_base)
-            k_rope = rotate(k_rope.unsqueeze(-2), turn, interleaved=True).squeeze(-2)
+            turn = angles(context.positions, self.rope_dim, self.rope_base, x)
+            k_rope = self._call(norm_rope, k_rope.unsqueeze(-2), *turn).squeeze(-2)
             gathered_rope = context.start_gather(k_rope)
         if self.q_down is not None and self.q_norm is not None:
             query = normalize(self.q_norm, self.q_down(x))
@@ -200,6 +201,6 @@ class SparseMLA(Layer):
         absorbed = torch.einsum("...hd,hdc->...hc", q, self.k_up)
         options: dict[str, Any] = {"scale": self.scale}
         if self.rope_dim:
-            options["q_rope"] = rotate(q_rope, turn, interleaved=True)
+            options["q_rope"] = self._call(norm_rope, q_rope, *turn)
             options["k_rope"] = gathered_rope()
         return query, absorbed, gathered_kv(), options

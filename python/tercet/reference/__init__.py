@@ -13,6 +13,7 @@ from tercet.reference.kda_layer import causal_conv, gated_rms_norm
 from tercet.reference.masks import key_ranges
 from tercet.reference.mhc import mhc_head, mhc_post, mhc_post_pre, mhc_pre
 from tercet.reference.quantize import quantize_fp8
+from tercet.reference.rope import norm_rope
 from tercet.reference.sinks import sink_attention, sink_dropout_mask
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "mhc_post",
     "mhc_post_pre",
     "mhc_pre",
+    "norm_rope",
     "quantize_fp8",
     "sink_attention",
     "sink_dropout_mask",

@@ -13,6 +13,7 @@ from tercet.cli.bench import (
     kda_layer,
     kda_shard,
     mhc,
+    rope,
     sinks,
 )
 from tercet.cli.bench.attention import Attention, V4Layer
@@ -31,7 +32,7 @@ from tercet.cli.errors import UserError
 K = 1024
 
 # Modules that bring groups and cases of their own.
-_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, dsa_shard, kda_shard, kda_layer, mhc
+_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, dsa_shard, kda_shard, kda_layer, rope, mhc
 
 GROUPS = {
     "forward": "Attention forward",

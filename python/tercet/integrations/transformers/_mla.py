@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from tercet.integrations.transformers._documents import Documents
-from tercet.integrations.transformers._neighbours import Turn, compress, norm_rope
+from tercet.integrations.transformers._neighbours import compress
 from tercet.integrations.transformers._picking import KL, Index, attend_to_picks, teacher
 from tercet.integrations.transformers._swap import Replacement, wrapped
 from tercet.ops.attention_target import attention_target
 from tercet.ops.indexer_loss import indexer_loss
+from tercet.ops.norm_rope import norm_rope
 from tercet.ops.sparse_attention import sparse_attention
+
+Turn = tuple[Tensor, Tensor]
 
 
 class V32Attention(Replacement):
     summary = "sparse latent attention"
     interleaved: ClassVar[bool] = True
-    index_rope: ClassVar[dict[str, bool]] = {"interleaved": False, "trailing": False}
+    index_rope: ClassVar[dict[str, Any]] = {"interleaved": False, "trailing": False}
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
@@ -44,10 +47,10 @@ class V32Attention(Replacement):
         kv = self.kv_a_layernorm(kv).to(q.dtype)
         turn = None
         if position_embeddings is not None:
-            cos, sin = (part.chunk(2, -1)[0] for part in position_embeddings)
+            cos, sin = (part.chunk(2, -1)[0].float() for part in position_embeddings)
             turn = cos, sin
-            q_rope = norm_rope(q_rope, turn, interleaved=self.interleaved)
-            k_rope = norm_rope(k_rope, turn, interleaved=self.interleaved)
+            q_rope = norm_rope(q_rope, *turn, interleaved=self.interleaved)
+            k_rope = norm_rope(k_rope[:, :, None], *turn, interleaved=self.interleaved).squeeze(2)
         if cache is not None:
             rows = cache.update(kv[:, None], k_rope[:, None], self.layer_idx)
             kv, k_rope = (part.squeeze(1) for part in rows)
@@ -83,7 +86,8 @@ class V32Attention(Replacement):
         q = indexer.wq_b(query).unflatten(-1, (indexer.n_heads, -1))
         k = indexer.k_norm(indexer.wk(x).to(indexer.k_norm.weight.dtype)).to(q.dtype)
         if turn is not None:
-            q, k = (norm_rope(part, turn, **self.index_rope) for part in (q, k))
+            q = norm_rope(q, *turn, **self.index_rope)
+            k = norm_rope(k[:, :, None], *turn, **self.index_rope).squeeze(2)
         return Index.scaled(q, self.index_keys(x, k, documents, cache), indexer.weights_proj, x)
 
     def index_keys(self, x: Tensor, k: Tensor, documents: Documents, cache: Any) -> Tensor:
@@ -111,7 +115,7 @@ class AxK2Attention(V32Attention):
 
 
 class GlmAttention(V32Attention):
-    index_rope: ClassVar[dict[str, bool]] = {"interleaved": True, "trailing": False}
+    index_rope: ClassVar[dict[str, Any]] = {"interleaved": True, "trailing": False}
 
     def results(self, output: Tensor, picks: Tensor) -> tuple[Tensor | None, ...]:
         return output, None, picks
@@ -119,7 +123,7 @@ class GlmAttention(V32Attention):
 
 class HyV4Attention(GlmAttention):
     interleaved = False
-    index_rope: ClassVar[dict[str, bool]] = {"interleaved": False, "trailing": True}
+    index_rope: ClassVar[dict[str, Any]] = {"interleaved": False, "trailing": True}
 
     def queries(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         query, heads, _ = super().queries(x)

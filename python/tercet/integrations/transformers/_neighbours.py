@@ -3,41 +3,6 @@
 import torch
 from torch import Tensor
 
-from tercet.nn.rope import rotate
-
-Turn = tuple[Tensor, Tensor]
-
-
-def norm_rope(
-    x: Tensor,
-    turn: Turn,
-    *,
-    eps: float | None = None,
-    interleaved: bool = True,
-    trailing: bool = True,
-    inverse: bool = False,
-) -> Tensor:
-    """Divides each head by its RMS if given ``eps``, and turns ``R`` channels at one of its ends.
-
-    Args:
-        x: ``[B, T, H, D]``, or ``[B, T, D]`` for one head.
-        turn: The cosines and sines, ``[B, T, R / 2]``.
-    """
-    if x.dim() == 3:
-        options = {"interleaved": interleaved, "trailing": trailing, "inverse": inverse}
-        return norm_rope(x.unsqueeze(2), turn, eps=eps, **options).squeeze(2)
-    if eps is not None:
-        x = torch.rms_norm(x, x.shape[-1:], eps=eps).to(x.dtype)
-    cos, sin = (part.unsqueeze(2) for part in turn)
-    turn, width = (cos, -sin if inverse else sin), 2 * cos.shape[-1]
-    if width == x.shape[-1]:
-        return rotate(x, turn, interleaved=interleaved)
-    if trailing:
-        rest, rope = x.split([x.shape[-1] - width, width], -1)
-        return torch.cat([rest, rotate(rope, turn, interleaved=interleaved)], -1)
-    rope, rest = x.split([width, x.shape[-1] - width], -1)
-    return torch.cat([rotate(rope, turn, interleaved=interleaved), rest], -1)
-
 
 def compress(
     values: Tensor, logits: Tensor, bias: Tensor, starts: Tensor, follows: Tensor | None = None

@@ -8,9 +8,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from tercet.integrations.transformers._documents import Documents
-from tercet.integrations.transformers._neighbours import Turn, compress, norm_rope
+from tercet.integrations.transformers._mla import Turn
+from tercet.integrations.transformers._neighbours import compress
 from tercet.integrations.transformers._picking import Index, attend_to_picks
 from tercet.integrations.transformers._swap import Replacement
+from tercet.ops.norm_rope import norm_rope
 from tercet.ops.sparse_attention import KeySet, sparse_attention
 
 
@@ -59,11 +61,12 @@ class V4Attention(Replacement):
         **_: Any,
     ) -> tuple[Tensor, None]:
         x, documents, cache = hidden_states, attention_mask, past_key_values
-        turn = position_embeddings[self.rope_layer_type]
+        cos, sin = position_embeddings[self.rope_layer_type]
+        turn = cos.float(), sin.float()
         query = self.q_a_norm(self.q_a_proj(x))
         q = self.q_b_proj(query).unflatten(-1, (self.num_heads, -1))
-        q = norm_rope(q, turn, eps=self.q_b_norm.eps)
-        kv = norm_rope(self.kv_norm(self.kv_proj(x)), turn)
+        q = norm_rope(q, *turn, eps=self.q_b_norm.eps)
+        kv = norm_rope(self.kv_norm(self.kv_proj(x))[:, :, None], *turn).squeeze(2)
         memory = None
         if cache is not None:
             memory = None if self.compressor is None else self.memory(cache)
@@ -91,7 +94,7 @@ class V4Attention(Replacement):
                     self.layer_idx,
                     options,
                 )[0]
-        out = norm_rope(out, turn, inverse=True).reshape(*x.shape[:2], self.config.o_groups, -1)
+        out = norm_rope(out, *turn, inverse=True).reshape(*x.shape[:2], self.config.o_groups, -1)
         return self.o_b_proj(self.o_a_proj(out).flatten(2)), None
 
     def memory(self, cache: Any) -> CompressedCache:
@@ -112,7 +115,7 @@ def _index(
     documents: Documents,
     memory: CompressedCache | None,
 ) -> Index:
-    q = norm_rope(indexer.q_b_proj(query).unflatten(-1, (indexer.num_heads, -1)), turn)
+    q = norm_rope(indexer.q_b_proj(query).unflatten(-1, (indexer.num_heads, -1)), *turn)
     k = _compressed(indexer, x, documents, memory, "indexer")
     return Index.scaled(q, k, indexer.scorer.weights_proj, x)
 
@@ -132,7 +135,7 @@ def _compressed(
     follows = groups.follows[:, finished:] if values.shape[-1] > compressor.head_dim else None
     keys = compressor.kv_norm(compress(values, logits, compressor.position_bias, starts, follows))
     turn = compressor.rotary_emb(x, groups.positions[:, finished:], compressor.rope_layer_type)
-    keys = norm_rope(keys, turn)
+    keys = norm_rope(keys[:, :, None], *turn).squeeze(2)
     if earlier is not None:
         keys = torch.cat([earlier[:, :finished], keys], 1)
     if memory is not None:

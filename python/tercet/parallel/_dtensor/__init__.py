@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from tercet.parallel._dtensor import dsa, hyper_parallel, kda, mhc
+from tercet.parallel._dtensor import dsa, hyper_parallel, kda, mhc, rope
 from tercet.parallel._dtensor.call import RULES, Call
 
-__all__ = ["dispatch", "dsa", "hyper_parallel", "kda", "mhc"]
+__all__ = ["dispatch", "dsa", "hyper_parallel", "kda", "mhc", "rope"]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
