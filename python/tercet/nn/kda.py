@@ -16,8 +16,6 @@ from tercet.ops.kda_step import kda_step
 from tercet.ops.key_ranges import as_offsets
 from tercet.parallel.sequence import ShardedSequence, check_sequence
 
-__all__ = ["KdaCache", "KdaOutput", "KimiDeltaAttention"]
-
 # A channel starts out forgetting at the product of its head's rate and its own step.
 _HEAD_RATES = 1.0, 16.0
 _CHANNEL_STEPS = 1e-3, 1e-1

@@ -11,8 +11,6 @@ from tercet import reference
 from tercet.nn._layer import Layer
 from tercet.ops.mhc import checked_settings, mhc_head, mhc_post, mhc_post_pre, mhc_pre
 
-__all__ = ["HyperConnection", "HyperHead", "Streams"]
-
 _Result = TypeVar("_Result")
 
 

@@ -16,6 +16,7 @@ from tercet.ops._common import (
     unit_stride,
     widened,
 )
+from tercet.ops.indexer_loss import _allocate_gradients
 from tercet.ops.key_ranges import KeyRanges
 
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -52,13 +53,7 @@ def _allocate(
     softmax: bool,
 ) -> _Results:
     last = q.new_empty(indices.shape if softmax else 1, dtype=torch.float32)
-    return *_allocate_like(q, k, weights), last
-
-
-def _allocate_like(
-    q: Tensor, k: Tensor, weights: Tensor, *_: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), weights.new_empty(weights.shape)
+    return *_allocate_gradients(q, k, weights), last
 
 
 @register("indexer_gradients", fake=_allocate)
@@ -82,12 +77,12 @@ def _forward(
     return d_q, d_k, d_weights, last if softmax else losses.flatten().sum(0, keepdim=True)
 
 
-@register("indexer_gradients_backward", fake=_allocate_like)
+@register("indexer_gradients_backward", fake=_allocate_gradients)
 def _backward(
     d_q: Tensor, d_k: Tensor, d_weights: Tensor, factor: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Always new tensors, since autograd may keep them as ``.grad`` and add to them."""
-    results = _allocate_like(d_q, d_k, d_weights)
+    results = _allocate_gradients(d_q, d_k, d_weights)
     for result, gradient in zip(results, (d_q, d_k, d_weights), strict=True):
         if factor is None:
             result.copy_(gradient)

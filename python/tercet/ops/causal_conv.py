@@ -23,8 +23,6 @@ from tercet.ops._common import (
 from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import as_offsets
 
-__all__ = ["causal_conv"]
-
 
 @distributable
 def causal_conv(

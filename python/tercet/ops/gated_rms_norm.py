@@ -18,8 +18,6 @@ from tercet.ops._common import (
 )
 from tercet.ops._distribute import distributable
 
-__all__ = ["gated_rms_norm"]
-
 
 @distributable
 def gated_rms_norm(

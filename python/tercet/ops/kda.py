@@ -31,8 +31,6 @@ from tercet.ops._kda_inputs import (
     product_flops,
 )
 
-__all__ = ["kda"]
-
 
 @distributable
 def kda(

@@ -19,8 +19,6 @@ from tercet.ops._kda_inputs import (
     product_flops,
 )
 
-__all__ = ["kda_step"]
-
 
 @distributable
 def kda_step(

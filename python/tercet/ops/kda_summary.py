@@ -27,8 +27,6 @@ from tercet.ops._kda_inputs import (
     product_flops,
 )
 
-__all__ = ["KdaSummary", "kda_summary"]
-
 
 class KdaSummary(NamedTuple):
     """Each document as a map of its state, in fp32. What was not asked for is None::

@@ -10,8 +10,6 @@ from tercet.ops._common import autocast, check_optional, check_tensor, widened
 from tercet.ops._distribute import distributable
 from tercet.ops.mhc_pre_op import Settings
 
-__all__ = ["MhcPreOutput", "mhc_head", "mhc_post", "mhc_post_pre", "mhc_pre"]
-
 _VARIANTS = ("deepseek", "megatron")
 
 

@@ -21,8 +21,6 @@ from tercet.ops._common import (
 )
 from tercet.ops._distribute import distributable
 
-__all__ = ["norm_rope"]
-
 
 @distributable
 def norm_rope(

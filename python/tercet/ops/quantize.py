@@ -7,8 +7,6 @@ from tercet._backends import launch
 from tercet.ops._common import aligned, check_tensor, register, register_gradient
 from tercet.ops._distribute import distributable
 
-__all__ = ["quantize_fp8"]
-
 
 @distributable
 def quantize_fp8(

@@ -21,8 +21,6 @@ from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges, bounds_of
 from tercet.ops.sparse_attention import default_scale
 
-__all__ = ["SoftmaxStatistics", "attention_statistics", "index_statistics"]
-
 
 class SoftmaxStatistics(NamedTuple):
     """A row's largest visible logit, and its sum of ``exp(logit - max)``; without keys, 0 and 0."""

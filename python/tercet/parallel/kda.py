@@ -12,8 +12,6 @@ from tercet.parallel.kda_shard import run_shard
 from tercet.parallel.kda_stretches import Stretch, cut_shard, cut_tokens
 from tercet.parallel.sequence import ShardedSequence, check_sequence
 
-__all__ = ["kda"]
-
 
 def kda(
     q: Tensor,

@@ -12,8 +12,6 @@ from torch.distributed import ProcessGroup
 from tercet.ops._common import check_tensor
 from tercet.parallel import _transport
 
-__all__ = ["AllGatherBoundary", "Boundary", "GroupedAllGatherBoundary"]
-
 
 @runtime_checkable
 class Boundary(Protocol):

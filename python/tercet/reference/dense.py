@@ -12,8 +12,6 @@ from tercet.ops.sparse_attention import default_scale
 from tercet.ops.statistics import SoftmaxStatistics
 from tercet.reference._slots import wide
 
-__all__ = ["attention_statistics", "index_statistics"]
-
 
 @torch.no_grad()
 def attention_statistics(

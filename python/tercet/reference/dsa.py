@@ -12,8 +12,6 @@ from tercet.ops.sparse_attention import KeySet
 from tercet.reference.attention import sparse_attention
 from tercet.reference.indexer import index_topk, indexer_loss
 
-__all__ = ["dsa"]
-
 
 def dsa(
     q: Tensor,

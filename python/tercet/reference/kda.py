@@ -11,8 +11,6 @@ from tercet.ops._kda_inputs import Gate
 from tercet.ops.kda_summary import KdaSummary
 from tercet.reference._slots import wide
 
-__all__ = ["kda", "kda_step", "kda_summary"]
-
 
 def activated(
     q: Tensor,

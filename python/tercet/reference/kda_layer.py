@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from tercet.reference._slots import wide
 
-__all__ = ["causal_conv", "gated_rms_norm"]
-
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: torch.positive,
     "sigmoid": torch.sigmoid,

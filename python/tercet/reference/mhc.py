@@ -8,8 +8,6 @@ from torch import Tensor
 from tercet.ops.mhc import MhcPreOutput
 from tercet.reference._slots import wide
 
-__all__ = ["mhc_head", "mhc_post", "mhc_post_pre", "mhc_pre"]
-
 
 def mhc_pre(
     x: Tensor,

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__ = ["quantize_fp8"]
-
 
 @torch.no_grad()
 def quantize_fp8(x: Tensor, *, power_of_two: bool = False) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from tercet.reference._slots import wide
 
-__all__ = ["norm_rope"]
-
 
 def norm_rope(
     x: Tensor,

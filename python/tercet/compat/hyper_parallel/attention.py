@@ -26,14 +26,6 @@ from tercet.ops.key_ranges import Counts
 from tercet.ops.sink_attention import shard_seed, sink_attention
 from tercet.ops.sparse_attention import KeySet, sparse_attention, sparse_attention_backward
 
-__all__ = [
-    "NpuSparseFlashMlaDFunction",
-    "dsa_sparse_attention",
-    "dsa_sparse_attention_rescale",
-    "npu_sparse_flash_mla",
-    "npu_sparse_flash_mla_grad",
-]
-
 
 @distributable
 def dsa_sparse_attention(

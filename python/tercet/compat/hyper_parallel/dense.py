@@ -11,13 +11,6 @@ from tercet.ops.attention_target import Teacher
 from tercet.ops.key_ranges import Counts, KeyRanges
 from tercet.ops.statistics import index_statistics
 
-__all__ = [
-    "NpuDenseLightningIndexerGradKlLossDFunction",
-    "NpuDenseLightningIndexerSoftmaxLseDFunction",
-    "npu_dense_lightning_indexer_grad_kl_loss",
-    "npu_dense_lightning_indexer_softmax_lse",
-]
-
 
 @distributable
 def npu_dense_lightning_indexer_softmax_lse(

@@ -30,17 +30,6 @@ from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
 from tercet.ops.key_ranges import Counts
 
-__all__ = [
-    "NpuLightningIndexerDFunction",
-    "NpuSparseLightningIndexerGradKlLossDFunction",
-    "NpuSparseLightningIndexerKlLossGradDFunction",
-    "dsa_indexer",
-    "dsa_kl_loss",
-    "npu_lightning_indexer",
-    "npu_sparse_lightning_indexer_grad_kl_loss",
-    "npu_sparse_lightning_indexer_kl_loss_grad",
-]
-
 
 @distributable
 def npu_lightning_indexer(

@@ -19,8 +19,6 @@ from tercet.parallel.kda_exchange import Relay, Route, ThroughBoundary
 from tercet.parallel.kda_shard import run_shard
 from tercet.parallel.kda_stretches import Stretch, cut_tokens
 
-__all__ = ["fused_chunk_kda", "fused_chunk_kda_p2p"]
-
 _P2P = "fused_chunk_kda_p2p"
 _TYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -9,18 +9,6 @@ from tercet.ops._common import check_tensor, widened
 from tercet.ops._distribute import distributable
 from tercet.ops.mhc import checked_settings, mhc_post, pre_inputs
 
-__all__ = [
-    "NpuMhcPostDFunction",
-    "NpuMhcPreClampSinkhornDFunction",
-    "NpuMhcPreSinkhornDFunction",
-    "npu_mhc_post",
-    "npu_mhc_post_backward",
-    "npu_mhc_pre_clamp_sinkhorn",
-    "npu_mhc_pre_clamp_sinkhorn_backward",
-    "npu_mhc_pre_sinkhorn",
-    "npu_mhc_pre_sinkhorn_backward",
-]
-
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
