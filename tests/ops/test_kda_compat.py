@@ -11,9 +11,9 @@ from support.compare import assert_close, assert_identical
 from support.inputs import named
 from support.kda import (
     GATES,
-    TOKENS,
     assert_kda_accurate,
     expected_kda,
+    fla_arguments,
     kda_inputs,
     run_kda,
     tokens_of,
@@ -46,22 +46,6 @@ def hyper_parallel_arguments(x):
 
 def through_hyper_parallel(**x):
     return fused_chunk_kda(**hyper_parallel_arguments(x), safe_gate=False, chunk_size=48), None
-
-
-def fla_arguments(x):
-    """A call of ``tercet.kda`` in FLA's words."""
-    arguments = {name: x[name] for name in (*TOKENS, "scale", "initial_state") if name in x}
-    return arguments | {
-        "output_final_state": x.get("output_final_state", False),
-        "use_qk_l2norm_in_kernel": x.get("normalize", False),
-        "use_gate_in_kernel": "gate" in x,
-        "use_beta_sigmoid_in_kernel": "beta_limit" in x,
-        "allow_neg_eigval": x.get("beta_limit") == 2,
-        "lower_bound": x.get("lower_bound", -5.0) if x.get("gate") == "bounded" else None,
-        "A_log": x.get("a_log"),
-        "dt_bias": x.get("dt_bias"),
-        "cu_seqlens": x["offsets"].long() if "offsets" in x else None,
-    }
 
 
 def through(function, **extra):
@@ -111,6 +95,11 @@ def test_fla_options(function):
     inputs = without(small(batch=1, offsets=[0, 7, 7, 40], states=True), "a_log", "dt_bias")
     inputs |= {"scale": 0.3, "lower_bound": -2.0, "beta_limit": 2.0}
     check(through(function, safe_gate=True, disable_recompute=True, chunk_size=32), inputs)
+
+
+@ENTRY_POINTS
+def test_fla_softplus_gate_needs_no_rate(function):
+    check(through(function), without(small(gate="softplus"), "a_log"))
 
 
 @ENTRY_POINTS
@@ -167,7 +156,7 @@ def test_fla_types_of_results():
 )
 def test_fla_intermediate_states(device, sizes, chunks):
     inputs = small(device, 70, gate="slow", states=True, **sizes)
-    with torch.inference_mode():
+    with torch.no_grad():
         _, _, states = through(fla.chunk_kda, return_intermediate_states=True, chunk_size=32)(
             **inputs
         )
@@ -189,7 +178,6 @@ FLA_ERRORS = {
         {"allow_neg_eigval": True, "use_beta_sigmoid_in_kernel": False},
         "allow_neg_eigval must come with use_beta_sigmoid_in_kernel",
     ),
-    "no_rate": ({"lower_bound": None, "A_log": None}, "A_log must be given for the softplus gate"),
     "both_names": ({"state_v_first": True, "transpose_state_layout": True}, "must not come with"),
     "rank": ({"q": torch.zeros(40, 2, 16)}, "q must have 4 dimensions"),
     "shape": ({"g": torch.zeros(2, 40, 2, 16)}, r"g must be float32 \[2, 40, 4, 16\]"),
@@ -200,7 +188,12 @@ CHUNK_ERRORS = {
     "unbounded": ({"safe_gate": True, "lower_bound": None}, "with safe_gate, got None"),
     "deep": ({"safe_gate": True, "lower_bound": -6.0}, "with safe_gate, got -6"),
     "state_type": ({"initial_state": torch.zeros(2, 4, 16, 12).half()}, "must be float32"),
-    "training": ({"return_intermediate_states": True}, "must come with torch.inference_mode"),
+    "training": ({"return_intermediate_states": True}, "must come with torch.no_grad"),
+    "captured_states": (
+        {"return_intermediate_states": True, "use_graph": True},
+        "use_graph must not come with",
+    ),
+    "captured_shard": ({"cp_context": object(), "use_graph": True}, "use_graph must not come with"),
 }
 
 

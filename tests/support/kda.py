@@ -68,6 +68,22 @@ def without(inputs, *names):
     return {name: x for name, x in inputs.items() if name not in names}
 
 
+def fla_arguments(x):
+    """A call of ``tercet.kda`` in FLA's words."""
+    arguments = {name: x[name] for name in (*TOKENS, "scale", "initial_state") if name in x}
+    return arguments | {
+        "output_final_state": x.get("output_final_state", False),
+        "use_qk_l2norm_in_kernel": x.get("normalize", False),
+        "use_gate_in_kernel": "gate" in x,
+        "use_beta_sigmoid_in_kernel": "beta_limit" in x,
+        "allow_neg_eigval": x.get("beta_limit") == 2,
+        "lower_bound": x.get("lower_bound", -5.0) if x.get("gate") == "bounded" else None,
+        "A_log": x.get("a_log"),
+        "dt_bias": x.get("dt_bias"),
+        "cu_seqlens": x["offsets"].long() if "offsets" in x else None,
+    }
+
+
 def run_kda(function, inputs):
     """The output, the final state if the inputs have its gradient, and every gradient."""
     arguments = without(inputs, "d_out", "d_final_state")

@@ -1,4 +1,4 @@
-"""The Kimi Delta Attention of flash-linear-attention (FLA) 0.5.2, with its signatures."""
+"""The Kimi Delta Attention of flash-linear-attention (FLA) 0.5.2 to 0.6.2, with its signatures."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ from tercet.ops.kda_summary import kda_summary
 from tercet.ops.key_ranges import as_offsets
 from tercet.parallel.kda_exchange import Relay
 from tercet.parallel.kda_shard import run_shard
-from tercet.parallel.kda_stretches import cut_tokens
+from tercet.parallel.kda_stretches import Stretch, cut_tokens
 from tercet.parallel.sequence import ShardedSequence
 
 __all__ = ["FLACPContext", "build_cp_context", "chunk_kda", "fused_recurrent_kda"]
@@ -123,6 +123,8 @@ def chunk_kda(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: FLACPContext | None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """:func:`tercet.kda` on batched input. Unknown keywords are ignored.
@@ -132,16 +134,23 @@ def chunk_kda(
             bounded if ``lower_bound`` is given, and softplus otherwise.
         safe_gate: Does not change the result.
         disable_recompute: Passes ``recompute=False``. It has no effect with ``cp_context``.
-        return_intermediate_states: In inference mode, also returns the state that enters each chunk
+        return_intermediate_states: Without gradients, also returns the state that enters each chunk
             of ``chunk_size`` tokens (a keyword: 32 or 64), as ``[B, chunks, HV, K, V]`` in the type
             of ``k``. This reads ``cu_seqlens`` on the host, unless ``cu_seqlens_cpu`` is given.
         state_v_first: Whether states are ``[V, K]``. Such results are transposed views.
         cp_context: Makes the inputs this rank's shard, and replaces ``cu_seqlens``. No state can
             then be given or returned.
+        use_graph: Refuses the two options that read lengths on the host, ``cp_context`` and
+            ``return_intermediate_states``. Any other call can be captured with or without it.
+        max_num_seqs: Does not change the result.
 
     Returns:
         The output in the type of ``q``, and the fp32 final state or None.
     """
+    if use_graph and (cp_context is not None or return_intermediate_states):
+        raise ValueError(
+            "chunk_kda: use_graph must not come with cp_context or return_intermediate_states"
+        )
     if cp_context is not None:
         states = initial_state is not None or output_final_state or return_intermediate_states
         _check_context(cp_context, states)
@@ -157,9 +166,9 @@ def chunk_kda(
         raise ValueError(
             f"chunk_kda: lower_bound must be in [-5, 0) with safe_gate, got {lower_bound}"
         )
-    if return_intermediate_states and (disable_recompute or not torch.is_inference_mode_enabled()):
+    if return_intermediate_states and (disable_recompute or torch.is_grad_enabled()):
         raise ValueError(
-            "chunk_kda: return_intermediate_states must come with torch.inference_mode() "
+            "chunk_kda: return_intermediate_states must come with torch.no_grad() "
             "and without disable_recompute"
         )
     inputs |= {"scale": scale, "normalize": use_qk_l2norm_in_kernel}
@@ -231,8 +240,6 @@ def fused_recurrent_kda(
 
 def _context_parallel(inputs: dict[str, Any], context: FLACPContext) -> Tensor:
     """Reads only fields that FLA's own contexts have too."""
-    if (layout := getattr(context, "layout", "contiguous")) != "contiguous":
-        raise ValueError(f"chunk_kda: cp_context must have contiguous shards, got {layout}")
     local = getattr(context, "cu_seqlens_cpu", None)
     offsets = (context.cu_seqlens if local is None else local).tolist()
     q, k, v, g, beta = tokens = [inputs.pop(name) for name in _TOKENS]
@@ -243,14 +250,34 @@ def _context_parallel(inputs: dict[str, Any], context: FLACPContext) -> Tensor:
                 f"chunk_kda: {name} must have the {length} tokens of cp_context's shard in one "
                 f"row, got {list(x.shape)}"
             )
-    # A document that crosses an edge ends somewhere beyond it.
-    offsets[0] -= not context.is_first_rank
-    offsets[-1] += not context.is_last_rank
-    rank = dist.get_rank(context.group)
-    stretches = cut_tokens(range(length), offsets, rank - 1, rank + 1)
     no_gate: dict[str, Any] = {"gate": None, "lower_bound": -5.0, "a_log": None, "dt_bias": None}
     arguments = op_inputs("chunk_kda", (q, k, v, g, beta), None, **no_gate | inputs)
-    return run_shard(arguments, stretches, partial(Relay, context.group), None)
+    return run_shard(arguments, _stretches(context, offsets), partial(Relay, context.group), None)
+
+
+def _stretches(context: Any, offsets: list[int]) -> list[Stretch]:
+    """Cuts a shard, whose documents have these offsets, where states cross to other ranks."""
+    rank = dist.get_rank(context.group)
+    layout = getattr(context, "layout", "contiguous")
+    if layout == "contiguous":
+        return _cut(offsets, context.is_first_rank, context.is_last_rank, rank - 1, rank + 1)
+    if layout != "zigzag":
+        raise ValueError(f"chunk_kda: cp_context must be contiguous or zigzag, got {layout!r}")
+    # Tokens run up the ranks through their front halves, and down again through the back ones.
+    middle, first, last = context.front_num_seqs, context.is_first_by_part, context.is_last_by_part
+    front, back = offsets[: middle + 1], offsets[middle:]
+    if rank == dist.get_world_size(context.group) - 1:  # its halves adjoin
+        joined = offsets if last[0] else front[:-1] + back[1:]
+        return _cut(joined, first[0], last[1], rank - 1, rank - 1)
+    rising = _cut(front, first[0], last[0], rank - 1, rank + 1)
+    return rising + _cut(back, first[1], last[1], rank + 1, rank - 1)
+
+
+def _cut(offsets: list[int], first: bool, last: bool, before: int, after: int) -> list[Stretch]:
+    """Unless these rows are its first, or its last, a document ends somewhere beyond their edge."""
+    start, *inner, stop = offsets
+    bounds = [start - (not first), *inner, stop + (not last)]
+    return cut_tokens(range(start, stop), bounds, before, after, row=start)
 
 
 def _check_context(context: object, states: bool) -> None:
@@ -323,8 +350,6 @@ def _gate(
     }
     if lower_bound is not None:
         return {"gate": "bounded", "lower_bound": lower_bound, **parameters}
-    if a_log is None:
-        raise ValueError(f"{operator}: A_log must be given for the softplus gate, got None")
     return {"gate": "softplus", **parameters}
 
 
