@@ -83,7 +83,7 @@ def _fields(args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _allocate(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
+    return empty_like(x)
 
 
 @register("norm_rope", f"({_INPUTS}, str? backend) -> Tensor", fake=_allocate)
@@ -93,23 +93,22 @@ def _forward(*args: Any) -> Tensor:
     return out
 
 
-def _allocate_gradients(*args: Any) -> tuple[Tensor, Tensor]:
+def _allocate_gradients(*args: Any) -> tuple[Tensor, Tensor | None]:
     x, _, _, weight, *_ = args
-    return x.new_empty(x.shape), empty_like(weight, absent=x)
+    return empty_like(x), empty_like(weight)
 
 
 @register(
     "norm_rope_backward",
-    f"({_INPUTS}, Tensor d_out, str? backend) -> (Tensor, Tensor)",
+    f"({_INPUTS}, Tensor d_out, str? backend) -> (Tensor, Tensor?)",
     fake=_allocate_gradients,
 )
-def _backward(*args: Any) -> tuple[Tensor, Tensor]:
+def _backward(*args: Any) -> tuple[Tensor, Tensor | None]:
     x, cos, sin, weight, eps, *flags, d_out, backend = args
     d_x, d_weight = _allocate_gradients(*args)
     d_out = aligned(d_out)
     inputs = _fields((d_out if eps is None else x, cos, sin, weight, eps, *flags))
-    gradients = d_x, None if weight is None else d_weight
-    launch("norm_rope_backward", backend, d_x.device, *inputs, d_out, *gradients)
+    launch("norm_rope_backward", backend, d_x.device, *inputs, d_out, d_x, d_weight)
     return d_x, d_weight
 
 
@@ -123,7 +122,7 @@ def _gradient(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin, weight = ctx.saved_tensors
     x = d_out if x is None else x  # without the norm, only its shape is needed
     d_x, d_weight = _backward(x, cos, sin, weight, *ctx.options, d_out, ctx.backend)
-    return d_x, None, None, None if weight is None else d_weight, *[None] * 5
+    return d_x, None, None, d_weight, *[None] * 5
 
 
 register_gradient("norm_rope", _gradient, _save)
