@@ -3,6 +3,7 @@
 
 #include "tercet/attention_target.h"
 #include "tercet/causal_conv.h"
+#include "tercet/compress_kv.h"
 #include "tercet/dense_loss.h"
 #include "tercet/gated_rms_norm.h"
 #include "tercet/index_topk.h"

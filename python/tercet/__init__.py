@@ -5,6 +5,7 @@ from tercet._backends import BackendWarning, Plan, explain, record_backends
 from tercet._library import __version__, built_backends
 from tercet.ops.attention_target import Teacher, attention_target
 from tercet.ops.causal_conv import causal_conv
+from tercet.ops.compress_kv import compress_kv
 from tercet.ops.dsa import DsaOutput, dsa
 from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.index_topk import index_topk
@@ -42,6 +43,7 @@ __all__ = [
     "attention_target",
     "built_backends",
     "causal_conv",
+    "compress_kv",
     "dsa",
     "explain",
     "gated_rms_norm",

@@ -19,12 +19,13 @@ every_model = pytest.mark.parametrize("model_type", TYPES)
 
 SPARSE = {"index_topk", "sparse_attention", "sparse_attention_backward"}
 ROPE = {"norm_rope", "norm_rope_backward"}
+POOLS = {"compress_kv", "compress_kv_backward"}
 DELTA = {"kda", "kda_backward", "causal_conv", "gated_rms_norm"}
 STREAMS = {"mhc_pre", "mhc_post", "mhc_pre_backward", "mhc_post_backward"}
 OPERATORS = dict.fromkeys(TYPES, SPARSE | ROPE) | {
     "kimi_linear": DELTA,
-    "deepseek_v4": SPARSE | ROPE | STREAMS,
-    "glm5_next": SPARSE | STREAMS | DELTA,
+    "deepseek_v4": SPARSE | ROPE | POOLS | STREAMS,
+    "glm5_next": SPARSE | {"compress_kv"} | STREAMS | DELTA,
 }
 
 

@@ -1,4 +1,4 @@
-"""The norm and RoPE among PyTorch's layouts, modes and compilers."""
+"""The norm, RoPE and the compressor among PyTorch's layouts, modes and compilers."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from ops.test_kda_layer_in_pytorch import LAYOUTS
 from ops.test_registration import Calls
 from support.compare import assert_identical
 from support.inputs import is_float
-from support.rope import check, rope_inputs, turn
+from support.rope import check, compress, compressor_inputs, rope_inputs, turn
 
 
 def norm_case(device, tokens=21):
@@ -20,12 +20,21 @@ def rope_case(device, tokens=21):
     return rope_inputs(device, (2, tokens, 3, 64), eps=None, table_rows=(), interleaved=False)
 
 
-DIFFERENTIABLE = {"norm_rope": (0, 3)}
+def compressor_case(device, tokens=21):
+    offsets = [0, *torch.randint(tokens, (3,)).sort().values.tolist(), tokens - 1]
+    return compressor_inputs(device, (tokens, 48), overlap=True, offsets=offsets)
+
+
+DIFFERENTIABLE = {"norm_rope": (0, 3), "compress_kv": (0, 1, 2)}
 
 each = pytest.mark.parametrize(
     ("name", "run", "make"),
-    [("norm_rope", turn, norm_case), ("norm_rope", turn, rope_case)],
-    ids=["norm", "rope"],
+    [
+        ("norm_rope", turn, norm_case),
+        ("norm_rope", turn, rope_case),
+        ("compress_kv", compress, compressor_case),
+    ],
+    ids=["norm", "rope", "compressor"],
 )
 
 

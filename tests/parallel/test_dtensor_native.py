@@ -283,6 +283,14 @@ def with_constant_tables(x, cos, sin, **arguments):
     return tercet.norm_rope(x, cos.detach(), sin.detach(), **arguments)
 
 
+def compress_kv(packed, meshes, **options):
+    b, batch = rows(packed)
+    h = "_" if options.get("overlap") else "h"
+    tensors = {name: normal(f"{b}_{h}", *batch, T, 6) for name in ("x", "logits")}
+    arguments = tensors | {"bias": normal("_" + h, 2, 6), "ratio": 2} | options
+    return Case(tercet.compress_kv, arguments, (f"{b}_{h}", b), meshes=meshes)
+
+
 def mhc(function, names, results, packed=False):
     b, batch = rows(packed)
     per_token = {"x": (4, D), "h_out": (D,), "h_post": (4,), "h_res": (4, 4), "pre_mix": (4,)}
@@ -342,6 +350,9 @@ CASES = {
     "norm_rope": partial(norm_rope, (B,)),
     "norm_rope, shared tables": partial(norm_rope, ()),
     "norm_rope, broadcast tables": partial(norm_rope, (1,)),
+    "compress_kv": partial(compress_kv, False, ("hb",), lengths=Spread(int32([9, 1, 6]), "b")),
+    "compress_kv, overlap": partial(compress_kv, False, ("b",), overlap=True),
+    "compress_kv, packed": partial(compress_kv, True, ("h",), offsets=OFFSETS),
     "mhc_pre": partial(mhc, tercet.mhc_pre, "x phi alpha bias pre_mix", 5),
     "mhc_pre, packed": partial(mhc, tercet.mhc_pre, "x phi alpha bias", 5, True),
     "mhc_post": partial(mhc, tercet.mhc_post, "x h_out h_post h_res", 1),

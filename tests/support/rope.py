@@ -1,10 +1,10 @@
-"""Inputs and checks for the norm and RoPE."""
+"""Inputs and checks for the norm and RoPE, and for the compressor."""
 
 import torch
 
 from support.checks import gradients, leaves_of
 from support.compare import assert_accurate
-from support.inputs import in_float64, moved
+from support.inputs import in_float64, int32, moved
 from tercet import reference
 
 
@@ -41,11 +41,47 @@ def turn(ops, inputs):
     return {"out": out.detach(), **gradients(out, leaves, d_out)}
 
 
+def compressor_inputs(
+    device,
+    shape=(23, 32),
+    *,
+    ratio=4,
+    overlap=False,
+    bias=True,
+    num_keys=None,
+    dtype=torch.bfloat16,
+    **counts,
+):
+    """``shape`` is that of x, and ``counts`` are the offsets, key offsets and lengths, as lists."""
+    *batch, tokens, channels = shape
+    keys = tokens // ratio if num_keys is None else num_keys
+    inputs = {
+        "x": torch.randn(shape).to(dtype),
+        "logits": (2 * torch.randn(shape)).to(dtype),
+        "bias": torch.randn(ratio, channels) if bias else None,
+        "d_out": torch.randn(*batch, keys, channels // 2 if overlap else channels).to(dtype),
+    }
+    options = {"ratio": ratio, "overlap": overlap, "num_keys": num_keys}
+    return moved(inputs | options | {name: int32(x) for name, x in counts.items()}, device)
+
+
+def compress(ops, inputs):
+    arguments = dict(inputs)
+    d_out = arguments.pop("d_out")
+    leaves = leaves_of(arguments)
+    out, starts = ops.compress_kv(**arguments | leaves)
+    if not out.requires_grad:  # the definition, without a document
+        out = out + 0 * sum(leaf.sum() for leaf in leaves.values())
+    return {"out": out.detach(), "starts": starts, **gradients(out, leaves, d_out)}
+
+
 def check(run, ops, inputs):
     """Holds an operator to float64. The sums for fp32 parameters are never rounded."""
     actual, expected = run(ops, inputs), run(reference, in_float64(inputs))
     assert actual["out"].dtype == actual["d_x"].dtype == inputs["x"].dtype
     assert_accurate(actual, expected, inputs["x"].dtype)
+    if "starts" in actual:
+        assert torch.equal(actual["starts"], expected["starts"])
     wide = [name for name, result in actual.items() if result.dtype == torch.float32]
     assert_accurate(*({n: r[n] for n in wide} for r in (actual, expected)), torch.float32)
     return actual

@@ -5,6 +5,7 @@ It computes in float64 for float64 inputs and in fp32 otherwise; autograd suppli
 """
 
 from tercet.reference.attention import attention_target, sparse_attention
+from tercet.reference.compressor import compress_kv
 from tercet.reference.dense import attention_statistics, index_statistics
 from tercet.reference.dsa import dsa
 from tercet.reference.indexer import index_scores, index_topk, indexer_loss
@@ -20,6 +21,7 @@ __all__ = [
     "attention_statistics",
     "attention_target",
     "causal_conv",
+    "compress_kv",
     "dsa",
     "gated_rms_norm",
     "index_scores",

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tercet.cli.bench import contenders as by
 from tercet.cli.bench import (
+    compressor,
     dense,
     dsa_shard,
     dsa_step,
@@ -16,6 +16,7 @@ from tercet.cli.bench import (
     rope,
     sinks,
 )
+from tercet.cli.bench import contenders as by
 from tercet.cli.bench.attention import Attention, V4Layer
 from tercet.cli.bench.case import Case, Shape
 from tercet.cli.bench.indexer import Divergence, TopK
@@ -32,7 +33,19 @@ from tercet.cli.errors import UserError
 K = 1024
 
 # Modules that bring groups and cases of their own.
-_FAMILIES = dsa_step, sinks, dense, indexer_forms, kda, dsa_shard, kda_shard, kda_layer, rope, mhc
+_FAMILIES = (
+    dsa_step,
+    sinks,
+    dense,
+    indexer_forms,
+    kda,
+    dsa_shard,
+    kda_shard,
+    kda_layer,
+    rope,
+    compressor,
+    mhc,
+)
 
 GROUPS = {
     "forward": "Attention forward",

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tercet.integrations.transformers._training import Losses
+from tercet.ops.compress_kv import compress_kv
 from tercet.ops.key_ranges import KeyRanges
 
 
@@ -20,9 +21,7 @@ class Groups(NamedTuple):
     """
 
     ranges: KeyRanges  #: The keys that each query sees.
-    starts: Tensor  #: ``[B, S]``: each group's first token.
-    follows: Tensor  #: ``[B, S]``: whether its document has an earlier group.
-    positions: Tensor  #: ``[B, S]``: its first token's position, unless an earlier call ended it.
+    positions: Tensor  #: ``[B, S]``: where each group starts, unless an earlier call ended it.
 
 
 class Documents:
@@ -51,9 +50,11 @@ class Documents:
         begins = live & ~after_live
         resumes = begins & (begins.cumsum(1) > 1) & ~pad(self._positions == 0, (past, 0))
         begins |= live & pad(self._positions.diff() != 1, (past + 1, 0))
-        holes = self.packed = False
+        holes, packed, self._count = False, False, batch
         if mask is not None or positions is not None:
-            holes, self.packed = torch.stack([resumes.any(), (begins.sum(1) > 1).any()]).tolist()
+            facts = resumes.any(), (begins.sum(1) > 1).any(), begins.sum()
+            holes, packed, self._count = torch.stack(facts).tolist()
+        self.packed = bool(packed)
         if holes:
             raise ValueError(
                 "patched model: attention_mask must not have padding inside a document, got some "
@@ -64,6 +65,7 @@ class Documents:
         self.live, self.first = live[:, past:], self._firsts[:, past:]
         self.losses: Losses | None = None
         self._groups: dict[int, Groups] = {}
+        self._pieces: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def offsets(self) -> Tensor:
@@ -96,8 +98,47 @@ class Documents:
             start = (self.first + ratio - 1) // ratio
             end = start + (self._tokens + 1 - self.first) // ratio
             ranges = self._ranges(start, end, len(anchors))
-            self._groups[ratio] = Groups(ranges, starts, starts > firsts, positions)
+            self._groups[ratio] = Groups(ranges, positions)
         return self._groups[ratio]
+
+    def compress(
+        self, x: Tensor, logits: Tensor, bias: Tensor, overlap: bool = False, first_key: int = 0
+    ) -> Tensor:
+        """The keys of :meth:`groups` from ``first_key`` on, pooled from each row's last tokens."""
+        (batch, length, _), ratio = x.shape, len(bias)
+        dropped = self.total - length
+        lost = -(-dropped // ratio)
+        keys = -(-self.total // ratio) - lost
+        if (ratio, dropped) not in self._pieces:
+            offsets = self._cut_for_groups(ratio, dropped)
+            rows, tokens = offsets // length, offsets % length + dropped
+            self._pieces[ratio, dropped] = (
+                offsets,
+                rows * keys + (tokens + ratio - 1) // ratio - lost,
+            )
+        offsets, key_offsets = self._pieces[ratio, dropped]
+        pooled, _ = compress_kv(
+            x.flatten(0, 1),
+            logits.flatten(0, 1),
+            bias,
+            ratio=ratio,
+            overlap=overlap,
+            offsets=offsets,
+            key_offsets=key_offsets,
+            num_keys=batch * keys,
+        )
+        return pooled.view(batch, keys, pooled.shape[1])[:, first_key - lost :]
+
+    def _cut_for_groups(self, ratio: int, dropped: int) -> Tensor:
+        """Offsets at each row's first kept token, its first kept group, and each document."""
+        tokens = torch.arange(dropped, self.total, device=self.first.device)
+        place = tokens - self._firsts[:, dropped:]
+        cuts = (
+            (place == 0) | (tokens == dropped) | (place % ratio == 0) & (tokens < dropped + ratio)
+        )
+        # Counting the cuts would wait for the GPU. Spare offsets make empty pieces at the end.
+        numbers = torch.arange(1, self._count + 2 * len(cuts) + 2, device=cuts.device)
+        return torch.searchsorted(cuts.flatten().cumsum(0), numbers, out_int32=True)
 
     def _ranges(self, start: Tensor, end: Tensor, max_keys: int) -> KeyRanges:
         sees = self.live & (end > start)

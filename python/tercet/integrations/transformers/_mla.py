@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from tercet.integrations.transformers._documents import Documents
-from tercet.integrations.transformers._neighbours import compress
 from tercet.integrations.transformers._picking import KL, Index, attend_to_picks, teacher
 from tercet.integrations.transformers._swap import Replacement, wrapped
 from tercet.ops.attention_target import attention_target
@@ -141,8 +140,7 @@ class Glm5NextAttention(V32Attention):
         if cache is not None:
             both = cache.update_indexer(torch.cat([k, logits], -1), self.layer_idx)
             k, logits = both.chunk(2, -1)
-        starts = documents.groups(indexer.index_kpool).starts
-        return compress(k, logits, indexer.index_kpool_compress_ape, starts)
+        return documents.compress(k, logits, indexer.index_kpool_compress_ape)
 
     def attend(
         self, q: Tensor, kv: Tensor, index: Index, documents: Documents, options: dict[str, Any]

@@ -9,7 +9,6 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from tercet.integrations.transformers._documents import Documents
 from tercet.integrations.transformers._mla import Turn
-from tercet.integrations.transformers._neighbours import compress
 from tercet.integrations.transformers._picking import Index, attend_to_picks
 from tercet.integrations.transformers._swap import Replacement
 from tercet.ops.norm_rope import norm_rope
@@ -131,9 +130,9 @@ def _compressed(
     if memory is not None and documents.past:
         old_values, old_logits, earlier = memory.compressors[name]
         values, logits = torch.cat([old_values, values], 1), torch.cat([old_logits, logits], 1)
-    starts = groups.starts[:, finished:] - (documents.total - values.shape[1])
-    follows = groups.follows[:, finished:] if values.shape[-1] > compressor.head_dim else None
-    keys = compressor.kv_norm(compress(values, logits, compressor.position_bias, starts, follows))
+    overlap = values.shape[-1] > compressor.head_dim
+    keys = documents.compress(values, logits, compressor.position_bias, overlap, finished)
+    keys = compressor.kv_norm(keys)
     turn = compressor.rotary_emb(x, groups.positions[:, finished:], compressor.rope_layer_type)
     keys = norm_rope(keys[:, :, None], *turn).squeeze(2)
     if earlier is not None:

@@ -56,7 +56,7 @@ def kda_step(call: Call) -> Any:
 def kda_summary(call: Call) -> Any:
     states = _documents(call, "g", 4) + "h"
     shards = Shards(call, _TOKENS | _GATE | {"d_out": "bth"})
-    _check_one_row(shards, "g")
+    check_one_row(shards, "g")
     if shards.parts("t") == 1:
         return shards.run(*[states] * 3, whole="t")
     sequence, (start, length) = _sequence(shards, "g"), shards.span("t")
@@ -92,7 +92,7 @@ def _documents(call: Call, leader: str, batched_rank: int) -> str:
 
 def _scan(shards: Shards, leader: str, states: str, across_ranks: Callable[..., Tensor]) -> Any:
     """Runs an operator that carries a state along the tokens."""
-    _check_one_row(shards, leader)
+    check_one_row(shards, leader)
     if shards.parts("t") == 1:
         return shards.run("bth", states, whole="t")
     arguments = dict(shards.local.arguments)
@@ -106,7 +106,7 @@ def _scan(shards: Shards, leader: str, states: str, across_ranks: Callable[..., 
     return shards.place(out, "bth"), None
 
 
-def _check_one_row(shards: Shards, leader: str) -> None:
+def check_one_row(shards: Shards, leader: str) -> None:
     if shards.call["offsets"] is not None and shards.parts("b") > 1:
         raise shards.call.error(
             f"{leader} must have a whole batch of one row if there are offsets, "
