@@ -39,7 +39,7 @@ install: configure
 train bench: install
 	$(BIN)/tercet $@ $(ARGS)
 
-test: $(VENV)/.test install
+test: $(VENV)/.test $(VENV)/.megatron install
 	$(BIN)/cmake --build $(BUILD)
 	$(if $(CPP_TESTS),$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error,\
 	  @echo 'Skipping the C++ tests: they need GoogleTest (libgtest-dev on Debian).')
@@ -90,6 +90,11 @@ $(VENV)/.package: $(VENV)/.build
 
 $(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(PIP) --group $*
+	@touch $@
+
+# Megatron-Core asks for Python 3.12, but has wheels for 3.11, and the tests supply what that lacks.
+$(VENV)/.megatron: pyproject.toml $(VENV)/.pip
+	$(PIP) --no-deps --ignore-requires-python --group megatron
 	@touch $@
 
 # Dependency groups came with pip 25.1.
