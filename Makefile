@@ -2,6 +2,7 @@
 #
 #   make train      train a small model       ARGS='--help' shows the options
 #   make test       run every test            ARGS go to pytest
+#   make test-mindspore                       see docs/mindspore.md
 #   make bench      check and time operators  ARGS='--list' shows the cases
 #   make install    build, and put the tercet command in .venv/bin
 #   make lint       run the formatters' checks, the linters and mypy
@@ -29,7 +30,7 @@ UNBUILT = $(if $(CPP_TESTS),$(if $(wildcard $(BUILD)/tests/emulator),,tests/emul
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
 
-.PHONY: install train test bench lint sanitize emulate clean configure
+.PHONY: install train test test-mindspore bench lint sanitize emulate clean configure
 .NOTPARALLEL: # two pips must not share an environment; Ninja still uses every core
 
 install: configure
@@ -44,6 +45,10 @@ test: $(VENV)/.test $(VENV)/.megatron install
 	$(if $(CPP_TESTS),$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error,\
 	  @echo 'Skipping the C++ tests: they need GoogleTest (libgtest-dev on Debian).')
 	$(BIN)/python -m pytest $(ARGS)
+
+test-mindspore: $(VENV)/.test $(VENV)/mindspore/.ready install
+	PYTHONPATH="$(abspath $(VENV))/mindspore$${PYTHONPATH:+:$$PYTHONPATH}" \
+	  $(BIN)/python -m pytest --numprocesses 0 --dist no tests/ops/test_mindspore.py $(ARGS)
 
 # Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees its bounds.
 sanitize: $(VENV)/.test install
@@ -95,6 +100,12 @@ $(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.
 # Megatron-Core asks for Python 3.12, but has wheels for 3.11, and the tests supply what that lacks.
 $(VENV)/.megatron: pyproject.toml $(VENV)/.pip
 	$(PIP) --no-deps --ignore-requires-python --group megatron
+	@touch $@
+
+# MindSpore needs an older NumPy, so it has a folder of its own, which goes first on the path.
+$(VENV)/mindspore/.ready: pyproject.toml $(VENV)/.pip
+	rm -rf $(@D)
+	$(PIP) --no-compile --no-warn-conflicts --target $(@D) --group mindspore
 	@touch $@
 
 # Dependency groups came with pip 25.1.
