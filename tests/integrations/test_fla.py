@@ -30,6 +30,8 @@ theirs = pytest.importorskip("fla.ops.kda")
 naive = importlib.import_module("fla.ops.kda.naive")
 gates = importlib.import_module("fla.ops.kda.gate")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*sm90 needs key and value:tercet.BackendWarning")
+
 IS_OLD = importlib.import_module("fla").__version__.startswith("0.5.")
 NEW = pytest.mark.skipif(IS_OLD, reason="needs FLA 0.6")
 KIMI = "transformers.models.kimi_linear.modeling_kimi_linear"
