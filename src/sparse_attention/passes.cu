@@ -37,15 +37,17 @@ __global__ void __launch_bounds__(kPassThreads) add_layers(HeadMeans means, Toke
   }
 }
 
-// One block sums one head, in a fixed order.
-__global__ void __launch_bounds__(kPassThreads)
+// One block sums one head, in a fixed order. So few blocks need many threads to hide their loads.
+constexpr int kSinkThreads = 1024;
+
+__global__ void __launch_bounds__(kSinkThreads)
     sum_d_sinks(BackwardParams p, BackwardScratch scratch) {
-  using Reduce = cub::BlockReduce<float, kPassThreads>;
+  using Reduce = cub::BlockReduce<float, kSinkThreads>;
   __shared__ Reduce::TempStorage storage;
   const int head = block_index();
   float sum = 0;
 #pragma unroll 4
-  for (int64_t index = thread_index(); index < p.queries.count(); index += kPassThreads) {
+  for (int64_t index = thread_index(); index < p.queries.count(); index += kSinkThreads) {
     const float delta = scratch.delta[index * p.heads + head];
     const float lse = p.lse.at<float>(p.queries[static_cast<int>(index)])[head];
     sum -= scratch.used[index].pieces(1) == 0 ? 0 : expf(p.sinks[head] - lse) * delta;
@@ -161,7 +163,7 @@ void BackwardScratch::finish(const BackwardParams& p, const Launch& launch) cons
     if (of_set.further_layers > 0)
       enqueue(launch, add_layers, warp_each(p.queries.count()), of_set, p.queries);
   }
-  if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kPassThreads}, p, *this);
+  if (p.sinks) enqueue(launch, sum_d_sinks, {p.heads, kSinkThreads}, p, *this);
 }
 
 }  // namespace tercet::sparse_attention

@@ -54,15 +54,16 @@ def register_gradient(
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
-    dispatched = _with_gradient(name, below_autograd, gradient, save, plain=False)
-    direct = _direct[name] = _with_gradient(name, _kernels[name], gradient, save, plain=True)
+    dispatched = with_gradient(name, below_autograd, gradient, save, plain=False)
+    direct = _direct[name] = with_gradient(name, _kernels[name], gradient, save, plain=True)
     # Compiled graphs call the op itself, and so save only the second crossing.
     _LIBRARY.impl(name, lambda *args: (direct if is_plain(args) else dispatched)(*args), "Autograd")
 
 
-def _with_gradient(
+def with_gradient(
     name: str, compute: Function, gradient: Function | None, save: Function | None, *, plain: bool
 ) -> Function:
+    """``compute`` as an autograd node. A ``plain`` one takes only what ``plainness`` passes."""
     if gradient is None:
         return compute
 

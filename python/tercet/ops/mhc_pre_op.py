@@ -14,8 +14,9 @@ from tercet.ops._common import (
     register,
     register_gradient,
     register_last_derivative,
+    with_gradient,
 )
-from tercet.ops._shortcut import plain_apply, with_shortcut
+from tercet.ops._shortcut import Function, with_shortcut
 from tercet.ops.mhc_post_op import dense, post_fields, post_flops, token_rows
 
 
@@ -82,17 +83,19 @@ def _allocate(*args: Any) -> tuple[Any, ...]:
     )
 
 
-@register(
-    "mhc_pre",
-    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor?, {_RESULTS})",
-    fake=_allocate,
-)
-def forward(*args: Any) -> tuple[Tensor, ...]:
+def _compute(*args: Any) -> tuple[Tensor, ...]:
     *inputs, traced, backend = args
     results = _allocate(*args)
     trace = split_trace(results[-1], args[0], args[_ITERATIONS]) if traced else (None,) * 3
     launch(_name(args), backend, args[0].device, *_fields(inputs), *results[:-1], *trace)
     return results
+
+
+forward = register(
+    "mhc_pre",
+    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor?, {_RESULTS})",
+    fake=_allocate,
+)(_compute)
 
 
 def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
@@ -141,16 +144,13 @@ register_gradient("mhc_pre", _gradient, _save)
 register_last_derivative("mhc_pre")
 
 
-class _HandThrough(torch.autograd.Function):
+def _handing_through(compute: Function, *, plain: bool) -> Function:
     """The op with a view of x for its streams, whose gradient the op's backward then adds."""
 
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        output = args[0].view_as(args[0]), *forward(*args)[1:]
-        _save(ctx, args, output)
-        return output
+    def with_view(*args: Any) -> tuple[Tensor, ...]:
+        return args[0].view_as(args[0]), *compute(*args)[1:]
 
-    backward = staticmethod(_gradient)
+    return with_gradient("mhc_pre_through", with_view, _gradient, _save, plain=plain)
 
 
 # A kernel's results may not alias its inputs, so the view comes from a composite op. Dynamo takes
@@ -161,8 +161,12 @@ _COMPOSITES.define(
     f" -> (Tensor(a), {_RESULTS})",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_COMPOSITES.impl("mhc_pre_through", _HandThrough.apply, "CompositeImplicitAutograd")
-_through = with_shortcut(torch.ops.tercet.mhc_pre_through.default, plain_apply(_HandThrough))
+_COMPOSITES.impl(
+    "mhc_pre_through", _handing_through(forward, plain=False), "CompositeImplicitAutograd"
+)
+_through = with_shortcut(
+    torch.ops.tercet.mhc_pre_through.default, _handing_through(_compute, plain=True)
+)
 
 
 def handing_through(x: Tensor, *args: Any) -> tuple[Tensor, ...]:

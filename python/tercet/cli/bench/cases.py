@@ -131,6 +131,7 @@ def _host() -> Iterator[Case]:
     yield Case("host-forward", attention, "forward", host_time=True)
     yield Case("host-backward", attention, "backward", host_time=True)
     yield Case("host-kl-forward", Divergence(64, 64, 256, 128), "forward", host_time=True)
+    yield Case("host-kl-backward", Divergence(64, 64, 256, 128), "backward", host_time=True)
 
 
 def _cpu_backend() -> Iterator[Case]:

@@ -63,6 +63,7 @@ def cases() -> Iterator[Case]:
     yield Case("cuda-kda-forward", portable, "forward", contenders)
     yield Case("cuda-kda-train", portable, "both", contenders)
     yield Case("host-kda-forward", Kda(1, 64, 2), "forward", host_time=True)
+    yield Case("host-kda-backward", Kda(1, 64, 2), "backward", host_time=True)
     for name, shape in {"h8": Kda(1, 1024, 8), "small": Kda(8, 256, 4, width=32)}.items():
         yield Case(f"cpu-kda-forward-{name}", shape, "forward", (by.TERCET, *EAGER), "cpu")
         yield Case(f"cpu-kda-train-{name}", shape, "both", (by.TERCET, *EAGER), "cpu")

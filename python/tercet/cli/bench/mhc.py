@@ -124,7 +124,9 @@ class _WithFixedGradients(torch.autograd.Function):
 
 
 def _h_in(pre: Any, upstream: list[Tensor]) -> Tensor:
-    h_in: Tensor = _WithFixedGradients.apply(upstream, pre.h_in, pre.streams, pre.h_post, pre.h_res)
+    h_in: Tensor = pre.h_in
+    if h_in.requires_grad:
+        h_in = _WithFixedGradients.apply(upstream, h_in, pre.streams, pre.h_post, pre.h_res)
     return h_in
 
 

@@ -34,6 +34,7 @@ class Measurement:
     traffic_bytes: int | None = None
     unqueued_seconds: float | None = None
     overlap: float | None = None
+    autograd_seconds: float | None = None
 
 
 @dataclass(frozen=True)

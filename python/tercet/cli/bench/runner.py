@@ -10,7 +10,7 @@ import torch.utils.deterministic
 from torch import Tensor
 
 from tercet import record_backends
-from tercet.cli.bench import meters
+from tercet.cli.bench import host, meters
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.contenders import Contender
 from tercet.cli.bench.problem import Check, Passes, Problem
@@ -36,10 +36,13 @@ def measure(case: Case, contender: Contender) -> Measurement:
         with _determinism(contender):
             call = _timed_call(problem, forward, case.passes)
             peak_bytes = meters.peak_bytes(call, device)
-            seconds = meters.median_seconds(call, device, host=case.host_time)
-            unqueued = None
-            if device.type == "cuda" and not case.host_time:
-                unqueued = meters.median_seconds(call, device, queued=False)
+            unqueued = with_autograd = None
+            if case.host_time:
+                seconds, with_autograd = host.seconds(forward, call, case.passes, device)
+            else:
+                seconds = meters.median_seconds(call, device)
+                if device.type == "cuda":
+                    unqueued = meters.median_seconds(call, device, queued=False)
             repeats = not contender.deterministic or all(map(torch.equal, call(), call()))
 
     faults = [
@@ -64,6 +67,7 @@ def measure(case: Case, contender: Contender) -> Measurement:
         flops=None if case.host_time else problem.flops(case.passes),
         traffic_bytes=None if case.host_time else problem.traffic_bytes(case.passes),
         overlap=problem.overlap,
+        autograd_seconds=with_autograd,
     )
 
 

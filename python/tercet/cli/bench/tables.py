@@ -104,6 +104,8 @@ def _verdict(ours: Measurement, forms: list[Measurement]) -> str:
 def _notes(result: Result) -> Iterator[str]:
     if (overlap := result.measurements[0].overlap) is not None:
         yield f"neighbouring queries share {overlap:.0%} of their picks"
+    if seconds := result.measurements[0].autograd_seconds:
+        yield f"{_scaled(seconds * 1e6, 1000, ('us', 'ms', 's'))} with autograd"
     yield from _reasons(result, "failed")
 
 
