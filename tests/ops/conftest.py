@@ -7,9 +7,6 @@ import torch
 
 import tercet
 
-# NaN in every float type, and far out of range as an index.
-GARBAGE = 0x7FFF
-
 ALLOCATORS = [
     (module, name)
     for path, module in list(sys.modules.items())
@@ -20,11 +17,16 @@ ALLOCATORS = [
 
 
 def poisoned(allocate):
+    """The garbage is NaN in every float type, and far out of range as an index."""
+
     def allocate_garbage(*args):
         buffers = allocate(*args)
         for buffer in buffers if isinstance(buffers, tuple) else [buffers]:
-            if buffer is not None and buffer.numel():
-                buffer.view(-1).view(torch.int16).fill_(GARBAGE)
+            if type(buffer) is torch.Tensor:  # not a fake one
+                memory = buffer.new_empty(0, dtype=torch.uint8).set_(buffer.untyped_storage())
+                pairs, odd = memory.tensor_split([len(memory) // 2 * 2])
+                pairs.view(torch.int16).fill_(0x7FFF)
+                odd.fill_(0x7F)
         return buffers
 
     return allocate_garbage

@@ -1,20 +1,19 @@
 """Offsets, ranges and indices out of bounds: refused where they are checked, else harmless."""
 
 import pytest
-import torch
 
 import tercet
-from support.checks import attend, check_topk, distill, teacher_of
-from support.compare import assert_accurate, assert_identical, assert_nowhere
+from support.backends import deterministic
+from support.checks import attend
+from support.compare import assert_accurate
 from support.inputs import (
     attention_inputs,
-    indexer_inputs,
-    int32,
-    loss_inputs,
+    moved,
     named,
     with_bad_values,
 )
-from support.step import check_step, step, step_inputs
+from support.operators import taking
+from support.step import check_step, step_inputs
 from tercet import KeyRanges
 
 BAD_OFFSETS = {
@@ -33,16 +32,8 @@ def checked_device(device, monkeypatch):
     return device
 
 
-def target(ops, inputs):
-    teacher = teacher_of(inputs, inputs["q"].new_ones(inputs["q"].shape[:-1], dtype=torch.float32))
-    return {"target": ops.attention_target(teacher, inputs["indices"], inputs["ranges"])}
-
-
-LIST_READERS = {
-    "sparse_attention": (attention_inputs, attend),
-    "attention_target": (attention_inputs, target),
-    "indexer_loss": (loss_inputs, distill),
-}
+def first_launch(operator, inputs):
+    return tercet.explain(operator.run, tercet, inputs).operator
 
 
 @named(BAD_OFFSETS)
@@ -58,24 +49,33 @@ def test_checks_refuse_an_offset_that_int32_would_wrap(checked_device):
         KeyRanges.from_offsets([0, 2**32 + 5], 21, device=checked_device)
 
 
-@pytest.mark.parametrize("operator", LIST_READERS)
+@taking("offsets")
+@named(BAD_OFFSETS)
+def test_checks_refuse_the_bad_offsets_of_an_operator(checked_device, operator, case):
+    offsets, found = case
+    message = f"{operator.function}: offsets must start at 0 and rise to at most 21, got {found}"
+    with pytest.raises(ValueError, match=message):
+        operator.run(tercet, operator.make(checked_device, 21, offsets=offsets))
+
+
+@taking("indices")
 @pytest.mark.parametrize("index", [-2, 50])
 def test_checks_refuse_bad_indices(checked_device, operator, index):
-    make_inputs, run = LIST_READERS[operator]
-    inputs = make_inputs(checked_device, batch=2, keys=50)
+    inputs = operator.make(checked_device, 50, batch=2)
     inputs["indices"][1, 4, -1] = index
-    message = f"{operator}: indices must be from -1 to 49, got {index} at query 4 of batch row 1"
-    with pytest.raises(ValueError, match=message):
-        run(tercet, inputs)
+    need = f"indices must be from -1 to 49, got {index} at query 4 of batch row 1"
+    with pytest.raises(ValueError, match=f"{first_launch(operator, inputs)}: {need}"):
+        operator.run(tercet, inputs)
 
 
+@taking("ranges")
 @pytest.mark.parametrize(("start", "end"), [(-1, 5), (6, 5), (0, 51)])
-def test_checks_refuse_bad_ranges(checked_device, start, end):
-    inputs = indexer_inputs(checked_device, keys=50)
+def test_checks_refuse_bad_ranges(checked_device, operator, start, end):
+    inputs = operator.make(checked_device, 50)
     inputs["ranges"].start[3], inputs["ranges"].end[3] = start, end
-    need = "ranges must satisfy 0 <= start <= end <= 50"
-    with pytest.raises(ValueError, match=rf"index_topk: {need}, got \[{start}, {end}\) at query 3"):
-        tercet.index_topk(**inputs, topk=4)
+    need = rf"ranges must satisfy 0 <= start <= end <= 50, got \[{start}, {end}\) at query 3"
+    with pytest.raises(ValueError, match=f"{first_launch(operator, inputs)}: {need}"):
+        operator.run(tercet, inputs)
 
 
 def test_checks_name_the_second_key_set(checked_device):
@@ -96,27 +96,13 @@ def test_the_lists_of_padding_may_hold_anything(checked_device):
     assert_accurate(attend(tercet, inputs), expected)
 
 
-@named(LIST_READERS)
-def test_unchecked_bad_indices_are_dead_and_bad_ranges_are_clamped(gpu_backend, case):
-    make_inputs, run = case
-    bad, good = with_bad_values(make_inputs(gpu_backend.device, batch=2, mask="random"))
-    assert_accurate(run(gpu_backend, bad), run(gpu_backend, good))
-
-
-def test_unchecked_bad_ranges_are_clamped_without_a_list(gpu_backend):
-    device = gpu_backend.device
-    bad, good = with_bad_values(attention_inputs(device, batch=2, mask="random", slots=None))
-    assert_accurate(attend(gpu_backend, bad), attend(gpu_backend, good))
-    bad, good = with_bad_values(indexer_inputs(device, batch=2, mask="random"))
-    expected, _ = check_topk(gpu_backend, good, 70)
-    assert_identical({"indices": gpu_backend.index_topk(**bad, topk=70)}, {"indices": expected})
-
-
-@named(BAD_OFFSETS)
-def test_unchecked_bad_offsets_give_finite_results(gpu_backend, case):
-    inputs = step_inputs(gpu_backend.device, 21)
-    inputs["ranges"] = KeyRanges.from_offsets(int32(case[0], gpu_backend.device), 21)
-    results = step(gpu_backend, inputs)
-    assert_nowhere((results["indices"] < -1) | (results["indices"] >= 21), "indices of no key")
-    for name, result in results.items():
-        assert_nowhere(~result.isfinite(), f"{name} is not finite")
+@pytest.mark.sanitize
+@taking("ranges")
+@pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
+def test_unchecked_bad_indices_are_dead_and_bad_ranges_are_clamped(
+    gpu_backend, operator, repeatable
+):
+    bad, good = with_bad_values(operator.make("cpu", 6, batch=2, keys=140, mask="random"))
+    with deterministic(repeatable):
+        actual = operator.run(gpu_backend, moved(bad, gpu_backend.device))
+    assert_accurate(moved(actual, "cpu"), operator.run(tercet, good))

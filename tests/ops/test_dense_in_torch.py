@@ -4,15 +4,13 @@ import re
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import tercet
-from ops.test_registration import Calls, flops
-from support.backends import deterministic
-from support.compare import assert_accurate, assert_identical
+from support.compare import assert_accurate
 from support.dense import dense_inputs, warm_up
-from support.inputs import int32, named
-from tercet import KeyRanges, Teacher
+from support.dispatch import flops
+from support.inputs import named
+from tercet import Teacher
 
 
 def loss_of(x, reduction="mean"):
@@ -20,76 +18,6 @@ def loss_of(x, reduction="mean"):
     teacher = Teacher(x["teacher_q"], x["teacher_k"], lse)
     inputs = x["q"], x["k"], x["weights"], teacher, None, x["ranges"]
     return tercet.indexer_loss(*inputs, reduction=reduction).sum()
-
-
-def differentiated(function, x, *args):
-    leaves = {name: x[name].detach().requires_grad_() for name in ("q", "k", "weights")}
-    loss = function(x | leaves, *args)
-    loss.backward()
-    return {"loss": loss.detach()} | {f"d_{name}": leaf.grad for name, leaf in leaves.items()}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "attention_statistics",
-        "index_statistics",
-        "dense_loss",
-        "dense_loss_backward",
-        "dense_loss_sum",
-        "dense_loss_sum_backward",
-    ],
-)
-def test_opcheck(device, name):
-    with Calls() as calls:
-        for reduction in ("none", "sum"):
-            warm_up(tercet, dense_inputs(device, queries=5, keys=9), reduction=reduction)
-    args = [x.detach() if isinstance(x, torch.Tensor) else x for x in calls.by_name[name]]
-    for tensor in args[:3] if name in ("dense_loss", "dense_loss_sum") else ():
-        tensor.requires_grad_()
-    with deterministic():
-        results = torch.library.opcheck(getattr(torch.ops.tercet, name), tuple(args))
-    assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_one_full_graph_serves_every_length(device, reduction):
-    torch.compiler.reset()
-    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True), deterministic():
-        for queries in (7, 20, 131):
-            x = dense_inputs(device, queries=queries, keys=queries + 11)
-            expected = differentiated(loss_of, x, reduction)
-            assert_identical(differentiated(compiled, x, reduction), expected)
-
-
-def test_checkpointing_and_autocast(device):
-    x = dense_inputs(device)
-    wide = x | {name: x[name].float() for name in ("q", "k", "teacher_q", "teacher_k")}
-
-    def recomputed(x):
-        with torch.autocast(device.type, torch.bfloat16):
-            return checkpoint(loss_of, x, use_reentrant=False)
-
-    with deterministic():
-        assert_identical(differentiated(recomputed, wide), differentiated(loss_of, x))
-
-
-@pytest.mark.gpu
-def test_a_graph_replays_with_other_offsets():
-    x = dense_inputs("cuda", queries=256, keys=256)
-    offsets = int32([0, 100, 256, 256], "cuda")
-
-    def step():
-        return differentiated(loss_of, x | {"ranges": KeyRanges.from_offsets(offsets, 256)})
-
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = step()
-    offsets.copy_(int32([0, 7, 130, 256]))
-    graph.replay()
-    assert_identical(replayed, step())
 
 
 def test_a_sum_can_be_differentiated_twice_over_but_has_no_second_derivative():

@@ -1,12 +1,16 @@
 """The whole step: its results, the KL's two forms, and the hard inputs that reach it."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tercet
+from support.backends import deterministic
 from support.checks import gradients
 from support.compare import assert_accurate, assert_close, assert_identical, assert_zero
 from support.dsa import V4, call, check_dsa, dsa_inputs, train, trainable
@@ -162,3 +166,34 @@ def test_bad_arguments_are_named(case):
     change, message = case
     with pytest.raises(ValueError, match=f"dsa: {message}"):
         call(tercet.dsa, dsa_inputs("cpu") | change)
+
+
+@pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
+def test_checkpointing_interleaved_micro_batches_that_share_picks(backend, reentrant):
+    batches = [dsa_inputs(backend.device, queries=queries, **V4) for queries in (7, 5)]
+
+    def two_layers(wrap, inputs):
+        def layer(q, indices):
+            step = call(backend.dsa, inputs | {"q": q, "indices": indices})
+            return step.out, step.kl_term, step.indices
+
+        out, first, indices = wrap(layer, inputs["q"], None)
+        out, second, _ = wrap(layer, out, indices)
+        return (out * inputs["d_out"]).sum() + ((first + second) * inputs["d_term"]).sum()
+
+    def gradients(wrap):
+        leaves = [trainable(inputs) for inputs in batches]
+        for loss in [two_layers(wrap, x | own) for x, own in zip(batches, leaves, strict=True)]:
+            loss.backward()
+        return {f"{i}.{name}": x.grad for i, own in enumerate(leaves) for name, x in own.items()}
+
+    with deterministic():
+        plain = gradients(lambda layer, *args: layer(*args))
+        assert_identical(gradients(partial(checkpoint, use_reentrant=reentrant)), plain)
+
+
+def test_flops_leave_out_a_teacher():
+    with FlopCounterMode(display=False) as counter:
+        train(tercet.dsa, dsa_inputs("cpu"))
+    attention = 9 * 20 * 8 * (4 * 576 + 3 * 512)
+    assert counter.get_total_flops() == 2 * (attention + 9 * 4 * 128 * (50 + 4 * 20))

@@ -7,10 +7,18 @@ from torch.utils.flop_counter import FlopCounterMode
 import tercet
 from support.checks import assert_best_keys
 from support.compare import assert_identical
-from support.inputs import in_float64, indexer_inputs, int32, moved, named
+from support.inputs import (
+    FP8,
+    in_float64,
+    indexer_inputs,
+    int32,
+    moved,
+    named,
+    paged,
+    whole_numbers,
+)
 from tercet import KeyRanges, reference
 
-FP8 = torch.float8_e4m3fn
 BY_SCORE = {"order": "score", "return_scores": True}
 
 
@@ -19,33 +27,8 @@ def quantized(inputs):
     return inputs | {"q": q, "k": k, "q_scales": q_scales, "k_scales": k_scales}
 
 
-def whole_numbers(**sizes):
-    """FP8 inputs whose scores are exact on every backend, with many ties."""
-    inputs = indexer_inputs("cpu", **sizes)
-    q, k = (inputs[name].float().round().to(FP8) for name in ("q", "k"))
-    q_scales, k_scales = (2.0 ** torch.randint(-1, 2, x.shape[:-1]) for x in (q, k))
-    weights = torch.randint(-2, 3, q.shape[:-1]).float()
-    return inputs | {"q": q, "k": k, "weights": weights, "q_scales": q_scales, "k_scales": k_scales}
-
-
-def paged(inputs, size):
-    """The same keys in shuffled blocks. Spare blocks and the tails of last ones hold NaN."""
-    *batch, keys, _ = inputs["k"].shape
-    pages = -(-keys // size)
-    count = torch.Size(batch).numel() * pages
-    table = torch.randperm(count + 2)[:count]
-
-    def pool(x):
-        rows = torch.full((*batch, pages * size, x.shape[-1]), torch.nan)
-        rows[..., :keys, :] = x.float()
-        blocks = torch.full((count + 2, size, x.shape[-1]), torch.nan)
-        blocks[table] = rows.view(count, size, x.shape[-1])
-        return blocks.to(x.dtype)
-
-    changes = {"k": pool(inputs["k"]), "block_table": table.view(*batch, pages).int()}
-    if "k_scales" in inputs:
-        changes["k_scales"] = pool(inputs["k_scales"][..., None])[..., 0]
-    return inputs | changes
+def fp8_inputs(**sizes):
+    return whole_numbers(indexer_inputs("cpu", **sizes))
 
 
 def picks(backend, inputs, topk=70):
@@ -70,7 +53,7 @@ def true_picks(inputs, topk=70):
     }
 )
 def test_fp8_whole_numbers_match_the_reference_in_every_tie(backend, case):
-    inputs = whole_numbers(**case)
+    inputs = fp8_inputs(**case)
     assert_identical(picks(backend, inputs), true_picks(inputs))
 
 
@@ -93,7 +76,7 @@ def test_quantised_inputs_are_within_the_documented_error(backend, heads):
 
 @pytest.mark.parametrize("width", [1, 37, 200])
 def test_fp8_of_any_width(general_backend, width):
-    inputs = whole_numbers(width=width, heads=5, batch=2)
+    inputs = fp8_inputs(width=width, heads=5, batch=2)
     assert_identical(picks(general_backend, inputs), true_picks(inputs))
 
 
@@ -116,7 +99,7 @@ def test_every_fp8_value_is_read_exactly(backend):
 def test_fp8_queries_span_several_slabs(gpu_backend):
     if gpu_backend.device.type == "cpu":
         pytest.skip("too slow for the emulator")
-    inputs = moved(whole_numbers(batch=2, queries=1100, keys=40000, heads=2), gpu_backend.device)
+    inputs = moved(fp8_inputs(batch=2, queries=1100, keys=40000, heads=2), gpu_backend.device)
     assert_identical(picks(gpu_backend, inputs), true_picks(inputs))
     torch.cuda.empty_cache()
 
@@ -130,7 +113,7 @@ def test_paged_keys_give_the_bits_of_plain_ones(backend, size, batch, fp8):
 
 
 def test_paged_keys_match_the_reference_without_a_mask(backend):
-    inputs = paged(whole_numbers(batch=2, keys=96, mask=None), 32)
+    inputs = paged(fp8_inputs(batch=2, keys=96, mask=None), 32)
     assert_identical(picks(backend, inputs), true_picks(inputs))
 
 
@@ -140,7 +123,7 @@ def test_paged_fp32_of_any_width(general_backend):
 
 
 def test_a_cache_may_keep_each_block_s_scales_after_its_keys(backend):
-    inputs = paged(whole_numbers(keys=200), 16)
+    inputs = paged(fp8_inputs(keys=200), 16)
     parts = inputs["k"].view(torch.uint8).flatten(1), inputs["k_scales"].view(torch.uint8)
     cache = torch.cat(parts, dim=1).to(backend.device)
     k, k_scales = cache[:, :2048].view(FP8).unflatten(1, (16, 128)), cache[:, 2048:]
@@ -151,7 +134,7 @@ def test_a_cache_may_keep_each_block_s_scales_after_its_keys(backend):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("heads", [5, 24, 70])
 def test_entries_for_hidden_keys_may_hold_anything(backend, heads):
-    inputs = whole_numbers(queries=3, heads=heads, keys=150)
+    inputs = fp8_inputs(queries=3, heads=heads, keys=150)
     inputs["ranges"] = KeyRanges(int32([20, 30, 0]), int32([100, 110, 0]))
     broken = paged(inputs, 16)
     broken["block_table"][[0, 7, 8, 9]] = int32([-1, 12, 2**31 - 1, -(2**31)])
@@ -167,7 +150,7 @@ def test_a_gpu_reads_a_missing_block_as_zeros(gpu_backend):
 
 
 def test_fp8_pages_compile_and_pass_through_autocast(device):
-    inputs = moved(paged(whole_numbers(batch=2, keys=40), 16), device)
+    inputs = moved(paged(fp8_inputs(batch=2, keys=40), 16), device)
     with FlopCounterMode(display=False) as counter:
         expected = tercet.index_topk(**inputs, topk=9)
     assert counter.get_total_flops() == 2 * inputs["q"].numel() * 48
@@ -198,4 +181,4 @@ def test_fp8_pages_compile_and_pass_through_autocast(device):
 def test_bad_input_is_named(case):
     changes, message = case
     with pytest.raises(ValueError, match=message):
-        tercet.index_topk(**paged(whole_numbers(keys=40), 16) | changes, topk=4)
+        tercet.index_topk(**paged(fp8_inputs(keys=40), 16) | changes, topk=4)

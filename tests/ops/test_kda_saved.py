@@ -5,19 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import tercet
 from support.checks import leaves_of
 from support.compare import assert_identical
-from support.inputs import is_float, named
+from support.dispatch import Calls
+from support.inputs import named
 from support.kda import check_kda, kda_inputs, run_kda, without
 from tercet._backends import launch
 from tercet.compat import fla
 from tercet.nn import KimiDeltaAttention
 from tercet.ops._kda_inputs import NUM_FIELDS
-
-from .test_registration import Calls
 
 
 def saving(backend):
@@ -121,59 +119,6 @@ def test_a_forward_pass_cannot_leave_a_readable_buffer_unfilled(gpu_backend):
         launch("kda", None, v.device, *fields, None, shifted, None, saved)
     with pytest.raises(ValueError, match="backend must be sm90 or automatic with saved, got cuda"):
         launch("kda", "cuda", v.device, *fields, None, torch.empty_like(v), None, saved)
-
-
-@pytest.mark.parametrize("name", ["kda", "kda_backward"])
-def test_opcheck(backend, name):
-    with Calls() as calls:
-        run_kda(saving(backend), kda_inputs(backend.device, 7, heads=1, states=True))
-    args = tuple(
-        x.detach().requires_grad_(name == "kda") if is_float(x) else x for x in calls.by_name[name]
-    )
-    assert set(torch.library.opcheck(getattr(torch.ops.tercet, name), args).values()) == {"SUCCESS"}
-
-
-def test_one_full_graph_serves_every_length(backend):
-    graphs = []
-
-    def counting(graph, example_inputs):
-        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs))
-        return graphs[-1]
-
-    def attend(**arguments):
-        return tercet.kda(**arguments, recompute=False, backend=backend.name)
-
-    torch.compiler.reset()
-    compiled = torch.compile(attend, backend=counting, fullgraph=True, dynamic=True)
-    for length in (21, 5, 65):
-        inputs = kda_inputs(backend.device, length, offsets=[0, 2, length - 1], states=True)
-        assert_identical(run_kda(compiled, inputs), run_kda(attend, inputs))
-    assert len(graphs) == 1
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(backend, reentrant):
-    inputs = kda_inputs(backend.device, 21, heads=1)
-    arguments, leaves = without(inputs, "d_out"), leaves_of(without(inputs, "d_out"))
-
-    def attend(*tensors):
-        return saving(backend)(**arguments | dict(zip(leaves, tensors, strict=True)))[0]
-
-    out = checkpoint(attend, *leaves.values(), use_reentrant=reentrant)
-    out.backward(inputs["d_out"])
-    actual = {"out": out.detach()} | {f"d_{name}": x.grad for name, x in leaves.items()}
-    assert_identical(actual, run_kda(saving(backend), inputs))
-
-
-def test_a_second_backward_pass_repeats_the_first(backend):
-    inputs = kda_inputs(backend.device, 70, heads=1)
-    arguments, leaves = without(inputs, "d_out"), leaves_of(without(inputs, "d_out"))
-    out, _ = saving(backend)(**arguments | leaves)
-    backward = partial(
-        torch.autograd.grad, out, [*leaves.values()], inputs["d_out"], retain_graph=True
-    )
-    first, second = (dict(zip(leaves, backward(), strict=True)) for _ in range(2))
-    assert_identical(second, first)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -12,16 +12,11 @@ from support.kda import (
     expected_kda,
     kda_inputs,
     run_kda,
+    step_arguments,
     tokens_of,
     without,
 )
 from tercet import reference
-
-
-def step_arguments(inputs, token=0):
-    """One token of batched inputs, starting from their initial state."""
-    arguments = without(inputs, "d_out", "d_final_state", "initial_state")
-    return tokens_of(arguments, (slice(None), token)) | {"state": inputs["initial_state"]}
 
 
 def step_inputs(device, sequences=3, **options):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import tercet
 from support.compare import assert_close, assert_identical, assert_zero
@@ -216,3 +217,22 @@ def test_cpu_results_do_not_depend_on_the_threads():
     finally:
         torch.set_num_threads(before)
     assert_identical(*results)
+
+
+def test_16_bit_parameters_are_widened(device):
+    narrow = {name: x.bfloat16() for name, x in mhc_inputs(device, "mhc_pre").items()}
+    wide = {name: x.float() for name, x in narrow.items()} | {"x": narrow["x"]}
+    expected = {name: x.bfloat16() for name, x in run_mhc(tercet, "mhc_pre", wide).items()}
+    actual = run_mhc(tercet, "mhc_pre", narrow)
+    assert_identical({name: x.bfloat16() for name, x in actual.items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("operator", "products"),
+    [("mhc_pre", 25), ("mhc_post", 5), ("mhc_post_pre", 30), ("mhc_head", 5)],
+)
+def test_flops(operator, products):
+    inputs = mhc_inputs("cpu", operator)
+    with FlopCounterMode(display=False) as counter:
+        run_mhc(tercet, operator, inputs)
+    assert counter.get_total_flops() == 6 * products * inputs["x"].numel()

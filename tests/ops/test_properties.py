@@ -1,15 +1,23 @@
-"""Shapes and options in combinations that nobody listed. The examples are the same on every run."""
+"""Shapes, documents, strides, types and options in combinations that nobody listed.
 
+The examples are the same on every run. ``TERCET_EXAMPLES`` sets how many each operator gets.
+"""
+
+import os
 from itertools import accumulate
 
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from support.checks import check_attention, check_loss, check_target, check_topk
+from support.backends import deterministic
 from support.compare import assert_identical
-from support.inputs import attention_inputs, indexer_inputs, loss_inputs
+from support.draws import Draws
+from support.operators import every_operator
+from support.views import VIEWS, contiguous, each_tensor
 from tercet import KeyRanges, reference
+
+EXAMPLES = int(os.environ.get("TERCET_EXAMPLES", "12"))
 
 # No shrinking: the examples are small already, and a faulty kernel should not run on and on.
 quick = settings(
@@ -21,57 +29,23 @@ quick = settings(
     suppress_health_check=list(HealthCheck),
 )
 
-masks = st.sampled_from([None, "causal", "window", "documents", "random"])
-slots = st.integers(1, 200)
-shared = {
-    "batch": st.none() | st.integers(1, 3),
-    "queries": st.integers(1, 9),
-    "keys": st.integers(1, 300),
-    "heads": st.integers(1, 140),
-    "mask": masks,
-    "dtype": st.sampled_from([torch.bfloat16, torch.float16]),
-}
-rope = st.sampled_from([{"rope": 0}, {"rope": 64}, {"rope": 64, "separate_rope": True}])
-attention_sizes = shared | {
-    "slots": st.none() | slots,
-    "extra": st.none() | st.tuples(st.integers(1, 100), st.none() | slots, masks),
-    "sinks": st.booleans(),
-}
+
+def check_example(backend, operator, seed):
+    draws = Draws(seed, general=backend.name != "sm90")
+    sizes, views = operator.draw(draws), draws.one_of([contiguous], VIEWS)
+    torch.manual_seed(seed)
+    inputs = each_tensor(lambda x: draws.choice(views)(x), operator.make(backend.device, **sizes))
+    try:
+        with deterministic(draws.flag()):
+            operator.check(backend, inputs)
+    except AssertionError as fault:
+        raise AssertionError(f"example {seed}, {sizes}\n{fault}") from None
 
 
-@quick
-@given(sizes=st.fixed_dictionaries(attention_sizes), rope=rope, repeatable=st.booleans())
-def test_attention(backend, sizes, rope, repeatable):
-    torch.manual_seed(0)
-    inputs = attention_inputs(backend.device, **sizes, **rope)
-    check_attention(backend, inputs, repeatable=repeatable, keep_residual=True)
-
-
-@quick
-@given(sizes=st.fixed_dictionaries(shared | {"slots": slots}), rope=rope)
-def test_target(backend, sizes, rope):
-    torch.manual_seed(0)
-    check_target(backend, attention_inputs(backend.device, **sizes, **rope))
-
-
-@quick
-@given(sizes=st.fixed_dictionaries(shared), topk=slots, order=st.sampled_from(["index", "score"]))
-def test_topk(backend, sizes, topk, order):
-    torch.manual_seed(0)
-    check_topk(backend, indexer_inputs(backend.device, **sizes), topk, order)
-
-
-@quick
-@given(
-    # With one key, the gradients of its repeats cancel, and leave nothing to compare with.
-    sizes=st.fixed_dictionaries(shared | {"slots": slots, "keys": st.integers(30, 300)}),
-    normalize=st.booleans(),
-    repeatable=st.booleans(),
-)
-def test_loss(backend, sizes, normalize, repeatable):
-    torch.manual_seed(0)
-    inputs = loss_inputs(backend.device, **sizes) | {"normalize": normalize}
-    check_loss(backend, inputs, repeatable=repeatable)
+@every_operator
+def test_random_examples_match_the_reference(backend, operator):
+    for seed in range(EXAMPLES):
+        check_example(backend, operator, seed)
 
 
 @quick

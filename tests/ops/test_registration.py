@@ -1,79 +1,119 @@
 """The operators as PyTorch sees them: schemas, fakes, autograd and FLOP counts."""
 
+import inspect
+
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 import tercet
 from support.backends import deterministic
 from support.checks import attend
-from support.inputs import attention_inputs, indexer_inputs, is_float
+from support.compare import assert_accurate, assert_identical
+from support.dispatch import Calls, flops
+from support.inputs import FP8, attention_inputs, int32, is_float
+from support.operators import OPERATORS, differentiable_operators, every_operator, leaves_in, packed
 from support.step import step, step_inputs
-from tercet import KeyRanges
 
-DIFFERENTIABLE = {"sparse_attention": range(13), "indexer_loss": range(3)}
+NOT_OPERATORS = {"built_backends", "explain", "record_backends"}
 
-
-class Calls(TorchDispatchMode):
-    """Collects the arguments that reach each registered operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.by_name = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "tercet":
-            self.by_name[op.name().removeprefix("tercet::")] = args
-        return op(*args, **kwargs or {})
+# The tests of tercet.compat check the first two. The last is a composite of mhc_pre.
+UNREACHED = {"indexer_gradients", "indexer_gradients_backward", "mhc_pre_through"}
 
 
-def opcheck(name, calls):
-    args = [x.detach() if isinstance(x, torch.Tensor) else x for x in calls.by_name[name]]
-    for position in DIFFERENTIABLE.get(name, ()):
-        if is_float(args[position]):
-            args[position].requires_grad_()
+def calls_of(operator, ops, device):
+    with Calls() as calls:
+        operator.run(ops, packed(operator.make(device, 7), int32([0, 2, 2, 7], device)))
+    return calls.by_name
+
+
+def test_the_table_has_every_public_operator():
+    functions = {name for name in tercet.__all__ if inspect.isfunction(getattr(tercet, name))}
+    assert {operator.function for operator in OPERATORS.values()} == functions - NOT_OPERATORS
+
+
+def test_the_table_reaches_every_registered_op():
+    reached = {name for each in OPERATORS.values() for name in calls_of(each, tercet, "meta")}
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    assert {name for space, _, name in names if space == "tercet"} - UNREACHED == reached
+
+
+def opcheck(name, args):
+    def fresh(x):
+        trains = is_float(x) and x.dtype != FP8 and not name.endswith(("_backward", "_"))
+        return x.detach().requires_grad_(trains) if isinstance(x, torch.Tensor) else x
+
     with deterministic():
-        return set(torch.library.opcheck(getattr(torch.ops.tercet, name), tuple(args)).values())
+        results = torch.library.opcheck(getattr(torch.ops.tercet, name), tuple(map(fresh, args)))
+    assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "key_ranges",
-        "index_topk",
-        "sparse_attention",
-        "sparse_attention_backward",
-        "attention_target",
-        "indexer_loss",
-        "indexer_loss_backward",
-    ],
-)
-def test_opcheck(device, name):
-    with Calls() as calls:
-        ranges = KeyRanges.from_offsets([0, 2, 7], 7, device=device)
-        step(tercet, step_inputs(device, 7) | {"ranges": ranges}, 4)
-    assert opcheck(name, calls) == {"SUCCESS"}
+@every_operator
+def test_opcheck(backend, operator):
+    for name, args in calls_of(operator, backend, backend.device).items():
+        if name != "key_ranges":
+            opcheck(name, args)
 
 
-@pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_backward"])
-def test_opcheck_with_every_option(device, name):
-    options = {"separate_rope": True, "extra": (9, 4, "random"), "sinks": True}
-    with Calls() as calls:
-        attend(tercet, attention_inputs(device, batch=2, **options), keep_residual=True)
-    assert opcheck(name, calls) == {"SUCCESS"}
+def test_opcheck_of_key_ranges(device):
+    opcheck("key_ranges", calls_of(OPERATORS["index_topk"], tercet, device)["key_ranges"])
 
 
-def test_meta_tensors_give_the_shapes_and_types_of_real_ones():
-    real, meta = (step(tercet, step_inputs(device, 7, batch=2)) for device in ("cpu", "meta"))
-    for name, result in real.items():
-        assert (meta[name].shape, meta[name].dtype) == (result.shape, result.dtype)
+@every_operator
+@pytest.mark.parametrize("batch", [None, 2])
+def test_meta_tensors_give_the_shapes_and_types_of_real_ones(operator, batch):
+    real, meta = (operator.run(tercet, operator.make(on, 7, batch=batch)) for on in ("cpu", "meta"))
+    assert {name: (x.shape, x.dtype) for name, x in meta.items()} == {
+        name: (x.shape, x.dtype) for name, x in real.items()
+    }
 
 
-def flops(function, *args, **kwargs):
-    with FlopCounterMode(display=False) as counter:
-        function(*args, **kwargs)
-    return {op.__name__: count for op, count in counter.get_flop_counts()["Global"].items()}
+@every_operator
+def test_the_other_results_are_constants(operator):
+    inputs = operator.make("cpu", 7)
+    results = operator.forward(tercet, inputs | leaves_in(inputs))
+    assert {name for name, x in results.items() if x.requires_grad} == set(operator.outputs)
+
+
+@every_operator
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_gives_the_results_of_training(device, operator, mode):
+    inputs = operator.make(device, 21)
+    inputs |= leaves_in(inputs)
+    with deterministic():
+        expected = operator.forward(tercet, inputs)
+        with mode():
+            actual = operator.forward(tercet, inputs)
+    same = assert_accurate if operator.inference_differs else assert_identical
+    same(actual, expected)
+
+
+@differentiable_operators
+def test_each_input_may_train_alone(device, operator):
+    inputs = operator.make(device, 21)
+    with deterministic():
+        expected = operator.run(tercet, inputs)
+        for name, leaf in leaves_in(inputs).items():
+            if f"d_{name}" in expected:
+                results = operator.forward(tercet, inputs | {name: leaf})
+                pairs = zip(*operator.upstream(results, inputs), strict=True)
+                outputs, upstream = zip(
+                    *(pair for pair in pairs if pair[0].requires_grad), strict=True
+                )
+                (actual,) = torch.autograd.grad(outputs, leaf, upstream)
+                assert_identical({name: actual}, {name: expected[f"d_{name}"]})
+
+
+@differentiable_operators
+def test_second_derivatives_are_refused_rather_than_wrong(operator):
+    inputs = operator.make("cpu", 7)
+    leaves = leaves_in(inputs)
+    outputs, upstream = operator.upstream(operator.forward(tercet, inputs | leaves), inputs)
+    options = {"create_graph": True, "allow_unused": True}
+    gradients = torch.autograd.grad(outputs, [*leaves.values()], upstream, **options)
+    for leaf, gradient in zip(leaves.values(), gradients, strict=True):
+        if gradient is not None:
+            with pytest.raises(RuntimeError, match="has no second derivative"):
+                (gradient.sum() + leaf.sum()).backward(retain_graph=True)
 
 
 def test_flops_of_a_step(device):
@@ -91,19 +131,3 @@ def test_flops_of_a_step(device):
 def test_flops_count_both_key_sets_and_separate_rope():
     inputs = attention_inputs("cpu", queries=3, slots=5, extra=(9, None, None), separate_rope=True)
     assert flops(attend, tercet, inputs)["sparse_attention"] == 2 * 3 * (5 + 9) * 16 * (576 + 512)
-
-
-def test_second_derivatives_are_refused_rather_than_wrong():
-    q, kv = torch.randn(3, 2, 8, requires_grad=True), torch.randn(5, 8)
-    out, _ = tercet.sparse_attention(q, kv)
-    (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (d_q.sum() + q.sum()).backward()
-
-    x = indexer_inputs("cpu", keys=4, mask=None)
-    indices = tercet.index_topk(**x, topk=3)
-    weights = x["weights"].requires_grad_()
-    loss = tercet.indexer_loss(**x, target=torch.rand(indices.shape), indices=indices)
-    (d_weights,) = torch.autograd.grad(loss, weights, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (d_weights.sum() + weights.sum()).backward()

@@ -5,7 +5,6 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tercet
-from ops.test_kda_layer_in_pytorch import LAYOUTS
 from ops.test_registration import Calls
 from support.compare import assert_identical
 from support.inputs import is_float
@@ -36,14 +35,6 @@ each = pytest.mark.parametrize(
     ],
     ids=["norm", "rope", "compressor"],
 )
-
-
-@each
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_layouts(backend, name, run, make, layout):
-    inputs = make(backend.device)
-    views = {key: layout(x) for key, x in inputs.items() if is_float(x)}
-    assert_identical(run(backend, inputs | views), run(backend, inputs))
 
 
 @each

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.compare", "support.checks")
+pytest.register_assert_rewrite("support.compare", "support.checks", "support.operators")

@@ -1,4 +1,4 @@
-"""A backend as an object with the same functions as ``tercet.reference``."""
+"""A backend as an object with the same functions as ``tercet``."""
 
 import os
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class Backend:
         return torch.device("cpu" if self.name == "cpu" or EMULATED else "cuda")
 
     def __getattr__(self, operator):
-        if operator not in tercet.reference.__all__:
+        if operator not in tercet.__all__:
             raise AttributeError(operator)
         return partial(getattr(tercet, operator), backend=self.name)
 
@@ -50,3 +50,12 @@ def deterministic(enabled=True):
         yield
     finally:
         torch.set_deterministic_debug_mode(previous)
+
+
+@contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

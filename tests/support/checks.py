@@ -7,8 +7,8 @@ import torch
 
 from support.backends import deterministic
 from support.compare import assert_accurate, assert_close, assert_nowhere
-from support.inputs import in_float64, is_float, moved
-from tercet import KeySet, Teacher, reference
+from support.inputs import in_float64, is_float, moved, with_extra_keys
+from tercet import Teacher, reference
 
 
 def leaves_of(arguments):
@@ -25,10 +25,7 @@ def attend(ops, inputs, **options):
     arguments = dict(inputs)
     d_out = arguments.pop("d_out")
     leaves = leaves_of(arguments)
-    arguments |= leaves
-    extra = {name[6:]: arguments.pop(name) for name in inputs if name.startswith("extra_")}
-    extra_keys = KeySet(**extra) if extra else None
-    out, lse = ops.sparse_attention(**arguments, extra_keys=extra_keys, **options)
+    out, lse = ops.sparse_attention(**with_extra_keys(arguments | leaves), **options)
     return {"out": out.detach(), "lse": lse, **gradients(out, leaves, d_out)}
 
 

@@ -4,8 +4,8 @@ import torch
 
 from support.checks import for_reference, gradients, leaves_of
 from support.compare import assert_accurate
-from support.inputs import attention_inputs, indexer_inputs
-from tercet import KeySet, reference
+from support.inputs import attention_inputs, indexer_inputs, with_extra_keys, without
+from tercet import reference
 
 V4 = {"keys": 30, "rope": 0, "extra": (60, None, "window"), "sinks": True}
 
@@ -25,9 +25,7 @@ def trainable(inputs):
 
 
 def call(dsa, inputs):
-    arguments = {name: x for name, x in inputs.items() if name not in ("d_out", "d_term")}
-    extra = {name[6:]: arguments.pop(name) for name in inputs if name.startswith("extra_")}
-    return dsa(**arguments, extra_keys=KeySet(**extra) if extra else None)
+    return dsa(**with_extra_keys(without(inputs, "d_out", "d_term")))
 
 
 def train(dsa, inputs):

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tercet import KeyRanges, reference
+from tercet import KeyRanges, KeySet, reference
+
+FP8 = torch.float8_e4m3fn
 
 
 def named(cases):
@@ -14,6 +16,17 @@ def named(cases):
 def moved(inputs, device):
     movable = torch.Tensor | KeyRanges
     return {name: x.to(device) if isinstance(x, movable) else x for name, x in inputs.items()}
+
+
+def without(inputs, *names):
+    return {name: x for name, x in inputs.items() if name not in names}
+
+
+def with_extra_keys(arguments):
+    """The arguments, with those named ``extra_*`` as one ``KeySet``."""
+    extra = {name[6:]: x for name, x in arguments.items() if name.startswith("extra_")}
+    others = {name: x for name, x in arguments.items() if not name.startswith("extra_")}
+    return others | {"extra_keys": KeySet(**extra)} if extra else others
 
 
 def is_float(value):
@@ -117,6 +130,34 @@ def indexer_inputs(
     return moved(inputs, device)
 
 
+def whole_numbers(inputs):
+    """Indexer inputs as FP8, whose scores are exact on every backend, with many ties."""
+    q, k = (inputs[name].float().round().to(FP8) for name in ("q", "k"))
+    q_scales, k_scales = (2.0 ** torch.randint(-1, 2, x.shape[:-1]) for x in (q, k))
+    weights = torch.randint(-2, 3, q.shape[:-1]).float()
+    return inputs | {"q": q, "k": k, "weights": weights, "q_scales": q_scales, "k_scales": k_scales}
+
+
+def paged(inputs, size):
+    """The same keys in shuffled blocks. Spare blocks and the tails of last ones hold NaN."""
+    *batch, keys, _ = inputs["k"].shape
+    pages = -(-keys // size)
+    count = torch.Size(batch).numel() * pages
+    table = torch.randperm(count + 2)[:count]
+
+    def pool(x):
+        rows = torch.full((*batch, pages * size, x.shape[-1]), torch.nan)
+        rows[..., :keys, :] = x.float()
+        blocks = torch.full((count + 2, size, x.shape[-1]), torch.nan)
+        blocks[table] = rows.view(count, size, x.shape[-1])
+        return blocks.to(x.dtype)
+
+    changes = {"k": pool(inputs["k"]), "block_table": table.view(*batch, pages).int()}
+    if "k_scales" in inputs:
+        changes["k_scales"] = pool(inputs["k_scales"][..., None])[..., 0]
+    return inputs | changes
+
+
 def loss_inputs(device, *, slots=150, **sizes):
     """For ``distill``, without reduction. Each row has its own mass and upstream gradient."""
     inputs = indexer_inputs("cpu", **sizes)
@@ -130,18 +171,26 @@ def loss_inputs(device, *, slots=150, **sizes):
 
 def with_bad_values(inputs):
     """Inputs with ranges and indices out of bounds, and the valid inputs that they stand for."""
-    keys = inputs["kv" if "kv" in inputs else "k"].shape[-2]
-    wild = int32([-(2**31), -1000, -2, keys, keys + 1, 2**20, 2**31 - 1])
+    bad, good = dict(inputs), dict(inputs)
+    for prefix in ("", "extra_"):
+        if inputs.get(prefix + "ranges") is None:
+            continue
+        keys = inputs.get(prefix + "kv", inputs.get("k")).shape[-2]
+        if "block_table" in inputs:
+            keys *= inputs["block_table"].shape[-1]
+        ranges = inputs[prefix + "ranges"]
+        start, end = spoiled(ranges.start, keys), spoiled(ranges.end, keys)
+        first = start.clamp(0, keys)
+        bad[prefix + "ranges"] = KeyRanges(start, end)
+        good[prefix + "ranges"] = KeyRanges(first, end.clamp(max=keys).maximum(first))
+        if inputs.get(prefix + "indices") is not None:
+            indices = bad[prefix + "indices"] = spoiled(inputs[prefix + "indices"], keys)
+            good[prefix + "indices"] = indices.where((indices >= 0) & (indices < keys), -1)
+    return bad, good
 
-    def spoiled(tensor):
-        others = wild[torch.randint(len(wild), tensor.shape)]
-        return tensor.cpu().where(torch.rand(tensor.shape) > 0.3, others).to(tensor.device)
 
-    start, end = spoiled(inputs["ranges"].start), spoiled(inputs["ranges"].end)
-    first = start.clamp(0, keys)
-    bad = {"ranges": KeyRanges(start, end)}
-    good = {"ranges": KeyRanges(first, end.clamp(max=keys).maximum(first))}
-    if inputs.get("indices") is not None:
-        indices = bad["indices"] = spoiled(inputs["indices"])
-        good["indices"] = indices.where((indices >= 0) & (indices < keys), -1)
-    return inputs | bad, inputs | good
+def spoiled(tensor, limit):
+    """Three tenths of the elements replaced by ones that are negative, or ``limit`` and more."""
+    wild = int32([-(2**31), -1000, -2, limit, limit + 1, 2**20, 2**31 - 1])
+    others = wild[torch.randint(len(wild), tensor.shape)]
+    return tensor.cpu().where(torch.rand(tensor.shape) > 0.3, others).to(tensor.device)

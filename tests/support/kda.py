@@ -5,7 +5,7 @@ import torch
 
 from support.checks import for_reference, gradients, leaves_of
 from support.compare import assert_close
-from support.inputs import int32, moved
+from support.inputs import int32, moved, without
 from tercet import reference
 from tercet.cli.bench.kda_problem import gate_parameters
 from tercet.reference.kda_chunked import chunked_kda
@@ -62,10 +62,6 @@ def tokens_of(inputs, index):
     """The inputs, or results, with an index applied to everything that has a row for each token."""
     per_token = {*PER_TOKEN, "out", *(f"d_{name}" for name in TOKENS)}
     return {name: x[index] if name in per_token else x for name, x in inputs.items()}
-
-
-def without(inputs, *names):
-    return {name: x for name, x in inputs.items() if name not in names}
 
 
 def fla_arguments(x):
@@ -130,3 +126,9 @@ def check_kda(ops, inputs, limits=LIMITS, known_misses=()):
     except AssertionError as miss:
         pytest.xfail(str(miss).partition(";")[0])
     return actual
+
+
+def step_arguments(inputs, token=0):
+    """One token of batched inputs, starting from their initial state."""
+    arguments = without(inputs, "d_out", "d_final_state", "initial_state")
+    return tokens_of(arguments, (slice(None), token)) | {"state": inputs["initial_state"]}

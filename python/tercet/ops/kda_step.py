@@ -81,7 +81,7 @@ def _allocate(*args: Any) -> tuple[Tensor, Tensor]:
 @register("kda_step", f"({SCHEMA}, Tensor state, str? backend) -> (Tensor, Tensor)", fake=_allocate)
 def _step(*args: Any) -> tuple[Tensor, Tensor]:
     state, backend = args[NUM_FIELDS:]
-    out, next_state = _allocate_out(*args), torch.empty_like(state)
+    out, next_state = _allocate(*args)
     launch("kda_step", backend, out.device, *fields(args), state, out, next_state)
     return out, next_state
 
