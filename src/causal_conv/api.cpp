@@ -1,6 +1,7 @@
 #include "causal_conv/params.h"
 #include "core/checker_for_x.h"
 #include "core/dispatch.h"
+#include "core/ordered_offsets.h"
 #include "tercet/causal_conv.h"
 
 namespace tercet {
@@ -53,7 +54,11 @@ Call prepare(const CausalConv& op, const Options& options) {
   ForwardParams p{check_inputs(check, op.inputs)};
   p.out = check_tokens(check, "out", op.out, p);
   if (op.final_state.present()) p.final = check_state(check, "final_state", op.final_state, p);
-  return {std::move(check), p, {TERCET_GPU(forward_gpu), TERCET_GPU(forward_gpu), forward_cpu}, ""};
+  return {std::move(check),
+          p,
+          {TERCET_GPU(with_ordered_offsets<forward_gpu>),
+           TERCET_GPU(with_ordered_offsets<forward_gpu>), forward_cpu},
+          ""};
 }
 
 Call prepare(const CausalConvBackward& op, const Options& options) {
@@ -69,8 +74,11 @@ Call prepare(const CausalConvBackward& op, const Options& options) {
   if (op.inputs.initial_state.present()) {
     p.d_initial = check_state(check, "d_initial_state", op.d_initial_state, p);
   }
-  return {
-      std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
+  return {std::move(check),
+          p,
+          {TERCET_GPU(with_ordered_offsets<backward_gpu>),
+           TERCET_GPU(with_ordered_offsets<backward_gpu>), backward_cpu},
+          ""};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "core/dispatch.h"
+#include "core/ordered_offsets.h"
 #include "kda/common.h"
 #include "tercet/kda.h"
 
@@ -178,7 +179,8 @@ Call prepare(const Kda& op, const Options& options) {
   if (p.saved) check_fills_saved(check, p, obstacle);
   return {std::move(check),
           p,
-          {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},
+          {TERCET_GPU(with_ordered_offsets<forward_sm90>),
+           TERCET_GPU(with_ordered_offsets<forward_cuda>), forward_cpu},
           obstacle};
 }
 
@@ -201,7 +203,8 @@ Call prepare(const KdaBackward& op, const Options& options) {
   p.saved = optional_saved(check, p, op.saved);
   return {std::move(check),
           p,
-          {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},
+          {TERCET_GPU(with_ordered_offsets<backward_sm90>),
+           TERCET_GPU(with_ordered_offsets<backward_cuda>), backward_cpu},
           sm90_obstacle(p, {p.q, p.k, p.v, p.d_out, p.dq, p.dk, p.dv}, p.dg)};
 }
 
@@ -227,7 +230,8 @@ Call prepare(const KdaSummary& op, const Options& options) {
   }
   return {std::move(check),
           p,
-          {TERCET_GPU(summary_sm90), TERCET_GPU(summary_cuda), summary_cpu},
+          {TERCET_GPU(with_ordered_offsets<summary_sm90>),
+           TERCET_GPU(with_ordered_offsets<summary_cuda>), summary_cpu},
           sm90_obstacle(p, {p.q, p.k, p.v, p.d_out})};
 }
 
