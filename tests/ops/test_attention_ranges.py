@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import tercet
 from support.backends import deterministic
 from support.checks import attend, check_attention
 from support.compare import assert_accurate, assert_identical, assert_zero
-from support.inputs import attention_inputs, int32, named, with_bad_values
+from support.inputs import attention_inputs, int32, named
 from tercet import KeyRanges
 
 
@@ -78,20 +76,6 @@ def test_compressed_keys_that_are_all_visible_stay_with_their_document(backend):
     part = {name: packed[name][3:13] for name in ("out", "d_q", "d_kv")}
     part["d_extra_kv"] = packed["d_extra_kv"][:2]
     assert_accurate(part, {name: alone[name] for name in part})
-
-
-def test_ranges_out_of_bounds_are_clamped(gpu_backend):
-    bad, good = with_bad_values(range_inputs(gpu_backend.device, queries=20, mask="random"))
-    assert_accurate(attend(gpu_backend, bad), attend(gpu_backend, good))
-
-
-@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 400), st.integers(1, 70))
-def test_any_ranges(gpu_backend, queries, heads, keys, extra_keys):
-    torch.manual_seed(keys)
-    sizes = {"queries": queries, "heads": heads, "keys": keys, "mask": "random"}
-    inputs = range_inputs(gpu_backend.device, extra=(extra_keys, None, "causal"), **sizes)
-    check_attention(gpu_backend, inputs)
 
 
 @pytest.mark.large

@@ -1,20 +1,24 @@
 """Offsets, ranges and indices out of bounds: refused where they are checked, else harmless."""
 
 import pytest
+import torch
 
 import tercet
 from support.backends import deterministic
 from support.checks import attend
-from support.compare import assert_accurate
+from support.compare import assert_accurate, assert_identical, assert_nowhere
 from support.inputs import (
     attention_inputs,
+    int32,
     moved,
     named,
+    spoiled,
     with_bad_values,
+    without,
 )
-from support.operators import taking
-from support.step import check_step, step_inputs
-from tercet import KeyRanges
+from support.operators import OPERATORS, taking
+from support.step import check_step, step, step_inputs
+from tercet import KeyRanges, reference
 
 BAD_OFFSETS = {
     "no_leading_zero": ([3, 8], "3 at position 0"),
@@ -106,3 +110,67 @@ def test_unchecked_bad_indices_are_dead_and_bad_ranges_are_clamped(
     with deterministic(repeatable):
         actual = operator.run(gpu_backend, moved(bad, gpu_backend.device))
     assert_accurate(moved(actual, "cpu"), operator.run(tercet, good))
+
+
+@pytest.mark.sanitize
+def test_unchecked_bad_counts_give_every_query_a_range(gpu_backend):
+    counts = {name: torch.arange(0, 300, 10).int() for name in ("offsets", "key_offsets")}
+    counts |= {name: torch.ones(29).int() for name in ("lengths", "key_lengths", "remainders")}
+    counts = moved({name: spoiled(x, 290) for name, x in counts.items()}, gpu_backend.device)
+    packed = KeyRanges.from_offsets(**counts, num_queries=290, window=3, ratio=2)
+    batched = KeyRanges.from_lengths(**without(counts, "offsets", "key_offsets"), num_queries=9)
+    for bound in (packed.start, packed.end, batched.start, batched.end):
+        assert_nowhere(bound == 0x7FFF7FFF, "bounds that hold the garbage of new memory")
+
+    inputs = OPERATORS["index_topk"].make(gpu_backend.device, 290, heads=1) | {"ranges": packed}
+    indices = OPERATORS["index_topk"].run(gpu_backend, inputs)["indices"]
+    assert_nowhere((indices < -1) | (indices >= 290), "indices of no key")
+
+
+@named(BAD_OFFSETS)
+def test_unchecked_bad_offsets_give_a_finite_step(gpu_backend, case):
+    inputs = step_inputs(gpu_backend.device, 21)
+    inputs["ranges"] = KeyRanges.from_offsets(int32(case[0], gpu_backend.device), 21)
+    results = step(gpu_backend, inputs)
+    assert_nowhere((results["indices"] < -1) | (results["indices"] >= 21), "indices of no key")
+    for name, result in results.items():
+        assert_nowhere(~result.isfinite(), f"{name} is not finite")
+
+
+def assert_offsets_are_repaired(backend, operator, inputs):
+    tokens = len(inputs["q" if "q" in inputs else "x"])
+    repaired = {"offsets": inputs["offsets"].clamp(0, tokens).cummax(0).values}
+    assert_identical(operator.run(backend, inputs), operator.run(backend, inputs | repaired))
+
+
+@pytest.mark.sanitize
+@taking("offsets")
+@named({"wild": [3, -(2**31), 260, 4, 150, 2**31 - 1, 20], "falling": [70, 40, 0]})
+def test_unchecked_offsets_are_clamped_and_never_fall(gpu_backend, operator, case):
+    inputs = operator.make(gpu_backend.device, 270, offsets=case)
+    assert_offsets_are_repaired(gpu_backend, operator, inputs)
+
+
+@pytest.mark.sanitize
+def test_more_unchecked_offsets_than_a_block_has_threads(gpu_backend):
+    offsets = (torch.arange(700) + torch.randint(-40, 40, (700,))).tolist()
+    operator = OPERATORS["causal_conv"]
+    inputs = operator.make(gpu_backend.device, 690, offsets=offsets, channels=8)
+    assert_offsets_are_repaired(gpu_backend, operator, inputs)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_unchecked_blocks_outside_the_pool_read_as_zeros(gpu_backend, fp8):
+    operator = OPERATORS["paged_fp8_topk"]
+    inputs = operator.make("cpu", 3, batch=2, keys=200, page=5, topk=150)
+    if not fp8:
+        inputs = without(inputs, "q_scales", "k_scales") | {x: inputs[x].bfloat16() for x in "qk"}
+    blocks = len(inputs["k"])
+    table = spoiled(inputs["block_table"], blocks)
+    actual = operator.run(gpu_backend, moved(inputs | {"block_table": table}, gpu_backend.device))
+
+    pools = {name: inputs[name].float() for name in ("k", "k_scales") if name in inputs}
+    pools = {name: torch.cat([x, torch.zeros_like(x[:1])]) for name, x in pools.items()}
+    pools["block_table"] = table.where((table >= 0) & (table < blocks), blocks)
+    assert_identical(moved(actual, "cpu"), operator.run(reference, inputs | pools))

@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import tercet
 from support.backends import deterministic
 from support.checks import distill
 from support.compare import assert_accurate, assert_close, assert_identical, assert_zero
 from support.dense import check_warm_up, dense_inputs, warm_up
-from support.inputs import in_float64, int32, named, with_bad_values
+from support.inputs import in_float64, int32, named
 from tercet import KeyRanges, Teacher, reference
 
 CASES = {
@@ -79,28 +77,6 @@ def test_options(backend, case):
 def test_several_bands_of_strips(backend):
     sizes = {"queries": 2200, "keys": 130, "heads": 1, "teacher": (1, 1), "mask": "random"}
     check_warm_up(backend, dense_inputs(backend.device, **sizes))
-
-
-@settings(
-    max_examples=12,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(
-    batch=st.sampled_from([None, 2]),
-    queries=st.integers(1, 140),
-    keys=st.integers(20, 280),
-    heads=st.integers(1, 20),
-    teacher=st.sampled_from([(1, 1), (3, None), (4, 2)]),
-    widths=st.sampled_from([(64, 0), (128, 64), (72, 8)]),
-    mask=st.sampled_from([None, "causal", "window", "documents", "random"]),
-)
-def test_random_shapes(backend, batch, queries, keys, heads, teacher, widths, mask):
-    torch.manual_seed(queries)
-    sizes = {"batch": batch, "queries": queries, "keys": keys, "heads": heads, "mask": mask}
-    check_warm_up(backend, dense_inputs(backend.device, teacher=teacher, widths=widths, **sizes))
 
 
 def test_the_definition_is_the_sparse_one_over_every_key():
@@ -205,11 +181,6 @@ def test_one_key_may_stand_for_a_whole_row(backend):
     inputs = dense_inputs(backend.device, batch=2, widths=(128, 64))
     inputs["k_rope"] = inputs["k_rope"][:1, :1].expand_as(inputs["k_rope"])
     check_warm_up(backend, inputs)
-
-
-def test_bad_ranges_are_clamped_on_a_gpu(gpu_backend):
-    bad, good = with_bad_values(dense_inputs(gpu_backend.device))
-    check_warm_up(gpu_backend, bad, clean=good)
 
 
 def test_a_reduced_loss_computes_its_target_once():

@@ -141,14 +141,6 @@ def test_entries_for_hidden_keys_may_hold_anything(backend, heads):
     assert_identical(picks(backend, broken), true_picks(inputs))
 
 
-@pytest.mark.sanitize
-def test_a_gpu_reads_a_missing_block_as_zeros(gpu_backend):
-    inputs = indexer_inputs("cpu", queries=3, keys=64)
-    broken = paged(inputs, 16)
-    broken["block_table"][1], inputs["k"][16:32] = 2**30, 0
-    assert_identical(picks(gpu_backend, broken), picks(gpu_backend, inputs))
-
-
 def test_fp8_pages_compile_and_pass_through_autocast(device):
     inputs = moved(paged(fp8_inputs(batch=2, keys=40), 16), device)
     with FlopCounterMode(display=False) as counter:

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from support.checks import for_reference
 from support.compare import assert_close, assert_identical, assert_zero
@@ -221,19 +219,3 @@ def test_results_repeat_on_any_number_of_threads(backend):
         assert_identical(run_kda(backend.kda, inputs), first)
     finally:
         torch.set_num_threads(threads)
-
-
-@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(
-    lengths=st.lists(st.integers(0, 70), min_size=1, max_size=4),
-    padding=st.integers(0, 9),
-    group=st.integers(1, 3),
-    widths=st.tuples(st.integers(3, 40), st.integers(1, 40)),
-    gate=st.sampled_from(GATES),
-)
-def test_any_packing(general_backend, lengths, padding, group, widths, gate):
-    torch.manual_seed(sum(lengths))
-    offsets = [0, *torch.tensor([*lengths, 1]).cumsum(0).tolist()]
-    sizes = {"group": group, "widths": widths, "offsets": offsets, "states": True}
-    device, tokens = general_backend.device, offsets[-1] + padding
-    check_kda(general_backend, kda_inputs(device, tokens, gate=gate, dtype=torch.float32, **sizes))

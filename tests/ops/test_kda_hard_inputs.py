@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.compare import assert_close, assert_identical, assert_zero
-from support.inputs import int32, named
+from support.inputs import named
 from support.kda import (
     CORRELATED_LIMITS,
     PER_TOKEN,
@@ -117,20 +117,3 @@ def test_nan_stays_in_its_document(backend):
     assert_identical(
         *({name: x[name][others] for name in PER_TOKEN_RESULTS} for x in (actual, expected))
     )
-
-
-BAD_OFFSETS = {
-    "no_leading_zero": [3, 8, 40, 300],
-    "falling": [0, 290, 4, 300],
-    "negative": [0, -(2**31), 280, 21],
-    "past_the_end": [0, 5, 2**31 - 1, 2**31 - 1],
-}
-
-
-@pytest.mark.sanitize
-@named(BAD_OFFSETS)
-def test_bad_offsets_on_a_gpu_harm_nothing_else(gpu_backend, case):
-    inputs = kda_inputs(gpu_backend.device, 300, heads=1, offsets=[0, 9, 30, 300], states=True)
-    before = run_kda(gpu_backend.kda, inputs)
-    run_kda(gpu_backend.kda, inputs | {"offsets": int32(case, gpu_backend.device)})
-    assert_identical(run_kda(gpu_backend.kda, inputs), before)

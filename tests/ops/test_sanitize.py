@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from support.backends import EMULATED, deterministic
-from support.checks import attend, check_attention, check_loss, check_target, check_topk, distill
-from support.compare import assert_accurate, assert_identical
+from support.checks import attend, check_attention, check_loss, check_target, check_topk
+from support.compare import assert_accurate
 from support.inputs import (
     attention_inputs,
     in_float64,
@@ -16,7 +16,6 @@ from support.inputs import (
     loss_inputs,
     moved,
     named,
-    with_bad_values,
 )
 from support.step import step, step_inputs
 from tercet import KeyRanges, reference
@@ -125,22 +124,6 @@ def test_packed_documents_and_padding(gpu_backend):
     inputs["ranges"] = KeyRanges.from_offsets([0, 2, 2, 5], 6, device=gpu_backend.device)
     actual = on_host(step(gpu_backend, inputs, 2))
     assert_accurate(actual, step(reference, in_float64(on_host(inputs)), 2))
-
-
-@named({"attention": (attention_inputs, attend), "loss": (loss_inputs, distill)})
-@both_modes
-def test_bad_indices_and_ranges(gpu_backend, case, repeatable):
-    make_inputs, run = case
-    bad, good = with_bad_values(make_inputs("cpu", queries=6, slots=70))
-    with deterministic(repeatable):
-        actual = on_host(run(gpu_backend, moved(bad, gpu_backend.device)))
-    assert_accurate(actual, run(reference, in_float64(good)))
-
-
-def test_bad_ranges_in_topk(gpu_backend):
-    bad, good = with_bad_values(indexer_inputs("cpu", queries=6))
-    actual = gpu_backend.index_topk(**moved(bad, gpu_backend.device), topk=9).cpu()
-    assert_identical({"indices": actual}, {"indices": reference.index_topk(**good, topk=9)})
 
 
 @pytest.mark.gpu
