@@ -40,9 +40,9 @@ CALLS = {
 # For each operator: its message, and the arguments that earn it.
 MISTAKES = {
     "key_ranges": {
-        "num_queries must be at least 0, got -1": {"num_queries": -1},
-        "window must be at least 1, got 0": {"window": 0},
-        "ratio must be at least 1, got 0": {"ratio": 0},
+        "num_queries must be from 0 to 1073741824, got -1": {"num_queries": -1},
+        "window must be from 1 to 1073741824, got 0": {"window": 0},
+        "ratio must be from 1 to 1073741824, got 0": {"ratio": 0},
         "window must come with a causal mask, got a full one": {"window": 2, "causal": False},
         "offsets must be int32 or int64 [documents + 1], got float32 [2]": {"offsets": [0.0, 3.0]},
         "offsets must be int32 or int64 [documents + 1], got int32 [0]": {"offsets": ints(0)},

@@ -136,7 +136,7 @@ def test_used_lengths_match_the_reference_packed_and_batched(device, case):
         "negative": ({"key_lengths": [-1, 0]}, "key_lengths must be from 0 to 2, got -1"),
         "remainder": ({"remainders": [0, 2], "ratio": 2}, "remainders must be from 0 to 1, got 2"),
         "count": ({"lengths": [1]}, r"lengths must be int32 \[2\], got int32 \[1\]"),
-        "lookahead": ({"lookahead": -1}, "lookahead must be at least 0, got -1"),
+        "lookahead": ({"lookahead": -1}, "lookahead must be from 0 to 1073741824, got -1"),
     }
 )
 def test_bad_counts_are_named(case):

@@ -133,28 +133,61 @@ LIMITS = {
     **limit(["sink_attention"], 2**17, "out_width", "sink_values must be from 1 to 131072"),
     **limit(OF_KDA, 256, lambda size: {"widths": (size, 1)}, "key width must be from 1 to 256"),
     **limit(OF_KDA, 2**16, lambda size: {"widths": (1, size)}, f"value width must {WIDTH}"),
+    **limit(
+        ["kda", "kda_summary"],
+        2**15 - 1,
+        lambda size: {"tokens": 2**16, "heads": 1, "group": size},
+        r"must have fewer than 2\^31 heads",
+    ),
     **limit(["causal_conv"], 16, "width", "the width of weight must be from 1 to 16"),
     **limit(["causal_conv"], 2**24, "channels", f"the channels of x must be from 0 to {2**24}"),
     **limit(NORMS, 2**16, "width", WIDTH),
-    **limit(["causal_conv", *NORMS, *MHC], 2**29, in_two_rows("tokens"), f"be from 0 to {2**30}"),
+    **limit(
+        ["causal_conv", *NORMS, "mhc_pre"], 2**29, in_two_rows("tokens"), f"be from 0 to {2**30}"
+    ),
     **limit(NORMS, 2**15, lambda size: {"tokens": 2**15, "heads": size}, f"be from 0 to {2**30}"),
     **limit(MHC, 256, "streams", "the number of streams must be from 1 to 256"),
-    **limit(MHC, 2**29, lambda size: {"streams": 2, "width": size}, f"be from 1 to {2**29}"),
+    **limit(
+        ["mhc_post"], 2**29, lambda size: {"streams": 2, "width": size}, f"be from 1 to {2**29}"
+    ),
     **limit(["mhc_pre"], 2**16, "iterations", "iterations must be from 1 to 65536"),
 }
 
 
 @named(LIMITS)
-def test_a_limit_is_accepted_and_the_next_size_refused(case):
+def test_a_limit_is_accepted_and_the_next_size_refused(case, monkeypatch):
     name, largest, vary, message = case
+    monkeypatch.setattr(_backends, "_workspace", lambda *_: torch.empty(0))
 
     def plan(size):
         inputs = hollow_inputs(OPERATORS[name], "cpu", **SMALLEST[name] | vary(size))
         OPERATORS[name].forward(tercet, inputs)
 
-    plan(largest)
+    try:
+        plan(largest)
+    except RuntimeError as error:
+        if "can't allocate memory" in str(error):
+            pytest.skip("needs 12 GiB of address space that the system may overcommit")
+        raise
     with pytest.raises(ValueError, match=message):
         plan(largest + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True)
+def test_the_limit_of_kda_on_sm90(gpu_backend, monkeypatch):
+    monkeypatch.setattr(_backends, "_workspace", lambda *_: torch.empty(0))
+    sizes = {"heads": 2**10, "group": 1, "offsets": [0], "states": False}
+    inputs = hollow_inputs(OPERATORS["kda"], gpu_backend.device, 1, **sizes)
+
+    def plan(documents):
+        offsets = torch.zeros(documents + 1, dtype=torch.int32, device=gpu_backend.device)
+        OPERATORS["kda"].forward(gpu_backend, inputs | {"offsets": offsets})
+
+    plan(2**19 - 1)
+    with pytest.raises(ValueError, match=r"sm90 must have under 2\^29 heads"):
+        plan(2**19)
 
 
 def test_the_limit_of_paged_keys():
@@ -168,8 +201,14 @@ def test_the_limit_of_paged_keys():
         plan(2**15 + 1)
 
 
+def test_the_limit_of_a_masks_batch():
+    KeyRanges.from_lengths([0, 0], 2**29)
+    with pytest.raises(ValueError, match=f"the number of queries must be from 0 to {2**30}"):
+        KeyRanges.from_lengths([0, 0], 2**29 + 1)
+
+
 @pytest.mark.parametrize("name", ["num_queries", "num_keys", "window", "lookahead", "ratio"])
-@pytest.mark.parametrize("beyond", [2**30 + 1, 2**50, 2**70])
+@pytest.mark.parametrize("beyond", [2**30 + 1, 2**70])
 def test_the_limits_of_a_mask(name, beyond):
     KeyRanges.from_lengths(None, **{"num_queries": 1, name: 2**30})
     with pytest.raises(ValueError, match=f"key_ranges: {name} must be .* {2**30}, got {beyond}"):

@@ -42,8 +42,12 @@ def opcheck(name, args):
         trains = is_float(x) and x.dtype != FP8 and not name.endswith(("_backward", "_"))
         return x.detach().requires_grad_(trains) if isinstance(x, torch.Tensor) else x
 
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if not (is_float(args[0]) and args[0].dtype == FP8):  # which PyTorch cannot compare
+        checks.append("test_schema")
+    op = getattr(torch.ops.tercet, name)
     with deterministic():
-        results = torch.library.opcheck(getattr(torch.ops.tercet, name), tuple(map(fresh, args)))
+        results = torch.library.opcheck(op, tuple(map(fresh, args)), test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -77,7 +77,7 @@ class KeyRanges:
             lookahead: Also shows this many keys after the query's own, on top of ``window``.
             device: Defaults to the device of the tensors given.
         """
-        _check_sizes(num_queries, window, lookahead, ratio)
+        _check_sizes(num_queries, num_keys, window, lookahead, ratio)
         given = [x for x in (lengths, key_lengths, remainders) if isinstance(x, Tensor)]
         anchor = torch.empty(0, device=given[0].device if given and device is None else device)
         used = _used(lengths, key_lengths, remainders, num_keys is None, ratio, anchor.device)
@@ -113,7 +113,7 @@ class KeyRanges:
             lengths, key_lengths, remainders, causal, lookahead: As in :meth:`from_lengths`.
             device: Defaults to the device of ``offsets``.
         """
-        _check_sizes(num_queries, window, lookahead, ratio)
+        _check_sizes(num_queries, None, window, lookahead, ratio)
         offsets = as_offsets("key_ranges", "offsets", offsets, device)
         used = _used(lengths, key_lengths, remainders, key_offsets is None, ratio, offsets.device)
         if key_offsets is not None:
@@ -153,15 +153,18 @@ def bounds_of(operator: str, ranges: KeyRanges | None) -> tuple[Tensor | None, T
     return ranges.start, ranges.end
 
 
-def _check_sizes(num_queries: int, window: int | None, lookahead: int, ratio: int) -> None:
-    if num_queries < 0:
-        raise ValueError(f"key_ranges: num_queries must be at least 0, got {num_queries}")
-    if window is not None and window < 1:
-        raise ValueError(f"key_ranges: window must be at least 1, got {window}")
-    if lookahead < 0:
-        raise ValueError(f"key_ranges: lookahead must be at least 0, got {lookahead}")
-    if ratio < 1:
-        raise ValueError(f"key_ranges: ratio must be at least 1, got {ratio}")
+def _check_sizes(
+    num_queries: int, num_keys: int | None, window: int | None, lookahead: int, ratio: int
+) -> None:
+    for name, size, least in (
+        ("num_queries", num_queries, 0),
+        ("num_keys", num_keys, 0),
+        ("window", window, 1),
+        ("lookahead", lookahead, 0),
+        ("ratio", ratio, 1),
+    ):
+        if size is not None and not least <= size <= 2**30:
+            raise ValueError(f"key_ranges: {name} must be from {least} to {2**30}, got {size}")
 
 
 def _used(
