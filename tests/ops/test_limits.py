@@ -15,8 +15,9 @@ MIB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def _garbage_in_new_memory():
+def _garbage_in_new_memory(monkeypatch):
     """Replaces the fixture that fills outputs, so that the host's huge ones take no pages."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +88,8 @@ SMALLEST = {
     "kda_step": {"tokens": 1},
     "causal_conv": {"tokens": 1, "channels": 1, "offsets": None, "initial": False, "final": False},
     "gated_rms_norm": {"tokens": 1, "heads": 1, "width": 1},
-    **dict.fromkeys(["mhc_pre", "mhc_post"], {"tokens": 1, "streams": 1, "width": 1}),
+    "mhc_pre": {"tokens": 1, "streams": 1, "width": 1},
+    "mhc_post": {"tokens": 1, "streams": 1, "width": 1},
 }
 
 LENGTH = r"have a size from \d to 2\^30"
