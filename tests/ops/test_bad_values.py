@@ -100,16 +100,22 @@ def test_the_lists_of_padding_may_hold_anything(checked_device):
     assert_accurate(attend(tercet, inputs), expected)
 
 
+def on_bad_and_good_values(backend, operator):
+    inputs = operator.make(backend.device, 4, batch=2, keys=70, mask="random")
+    return [operator.run(backend, each) for each in with_bad_values(inputs)]
+
+
 @pytest.mark.sanitize
 @taking("ranges")
-@pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
-def test_unchecked_bad_indices_are_dead_and_bad_ranges_are_clamped(
-    gpu_backend, operator, repeatable
-):
-    bad, good = with_bad_values(operator.make("cpu", 6, batch=2, keys=140, mask="random"))
-    with deterministic(repeatable):
-        actual = operator.run(gpu_backend, moved(bad, gpu_backend.device))
-    assert_accurate(moved(actual, "cpu"), operator.run(tercet, good))
+def test_unchecked_bad_indices_are_dead_and_bad_ranges_are_clamped(gpu_backend, operator):
+    assert_accurate(*on_bad_and_good_values(gpu_backend, operator))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", ["sparse_attention", "attention_over_ranges", "indexer_loss"])
+def test_unchecked_bad_values_change_no_bit_of_fixed_point_sums(gpu_backend, name):
+    with deterministic():
+        assert_identical(*on_bad_and_good_values(gpu_backend, OPERATORS[name]))
 
 
 @pytest.mark.sanitize

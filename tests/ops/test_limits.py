@@ -37,9 +37,9 @@ def hollow_inputs(operator, device, tokens, **sizes):
     )
 
 
-def memory_of(backend, operator, tokens):
+def memory_of(backend, operator, inputs):
     """Bytes, by what takes them."""
-    inputs, saved = hollow_inputs(operator, backend.device, tokens), []
+    saved = []
     keep = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
     on_gpu = backend.device.type == "cuda"
     if on_gpu:
@@ -56,14 +56,15 @@ def memory_of(backend, operator, tokens):
 
 @pytest.mark.sanitize
 @every_operator
-@pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
-def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(backend, operator, repeatable):
+def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(backend, operator):
     tokens = 64 if operator.function == "kda_step" else 8192  # each of which has a state
-    with deterministic(repeatable):
-        usual, tenfold = (memory_of(backend, operator, size) for size in (tokens, 10 * tokens))
-    assert usual.keys() == tenfold.keys()
-    for name, size in tenfold.items():
-        assert size <= 10.5 * usual[name] + MIB, name
+    inputs = [hollow_inputs(operator, backend.device, size) for size in (tokens, 10 * tokens)]
+    for repeatable in (False, True):
+        with deterministic(repeatable):
+            usual, tenfold = (memory_of(backend, operator, each) for each in inputs)
+        assert usual.keys() == tenfold.keys()
+        for name, size in tenfold.items():
+            assert size <= 10.5 * usual[name] + MIB, (name, repeatable)
 
 
 ATTENTION = {"heads": 1, "latent": 1, "rope": 0, "separate_rope": False, "extra": None}
