@@ -12,6 +12,7 @@
 #include <cfloat>
 
 #include "compress_kv/params.h"
+#include "core/ordered_offsets.h"
 #include "cuda/elementwise.cuh"
 
 namespace tercet::compress_kv {
@@ -302,7 +303,7 @@ __global__ void __launch_bounds__(kPassThreads, kBackwardBlocks<T>)
 
 // One block. A thread takes consecutive documents.
 __global__ void __launch_bounds__(kPassThreads) number_keys(Groups groups, int32_t* key_offsets) {
-  __shared__ unsigned by_warp[kPassWarps];  // sums of bad offsets may wrap; readers clamp them
+  __shared__ unsigned by_warp[kPassWarps];
   const int documents = groups.documents.count, each = ceil_div(documents, kPassThreads);
   const int first = min(thread_index() * each, documents), end = min(first + each, documents);
   unsigned own = 0;
@@ -326,6 +327,10 @@ __global__ void __launch_bounds__(kPassThreads) number_keys(Groups groups, int32
 
 template <class Params>
 Params with_key_offsets(Params p, Launch& launch) {
+  Documents& documents = p.groups.documents;
+  documents = order_offsets_gpu(documents, launch);
+  p.groups.key_offsets =
+      order_offsets_gpu({p.groups.keys, documents.count, p.groups.key_offsets}, launch).offsets;
   if (!p.groups.lacks_key_offsets()) return p;
   auto* bounds = launch.take<int32_t>(p.groups.documents.count + 1);
   if (!launch.planning()) enqueue(launch, number_keys, {1, kPassThreads}, p.groups, bounds);
