@@ -180,3 +180,16 @@ def test_unchecked_blocks_outside_the_pool_read_as_zeros(gpu_backend, fp8):
     pools = {name: torch.cat([x, torch.zeros_like(x[:1])]) for name, x in pools.items()}
     pools["block_table"] = table.where((table >= 0) & (table < blocks), blocks)
     assert_identical(moved(actual, "cpu"), operator.run(reference, inputs | pools))
+
+
+@pytest.mark.sanitize
+def test_unchecked_key_offsets_are_clamped_and_never_fall(gpu_backend):
+    operator, offsets = OPERATORS["compress_kv"], list(range(0, 300, 10))
+    wild = int32(offsets) // 2 + torch.randint(-20, 20, (30,))
+    inputs = operator.make(gpu_backend.device, 290, offsets=offsets, key_offsets=wild.tolist())
+    inputs["lengths"] = spoiled(torch.full_like(inputs["offsets"][1:], 9), 10)
+    repaired = {
+        "key_offsets": inputs["key_offsets"].clamp(0, 145).cummax(0).values,
+        "lengths": inputs["lengths"].clamp(0, 10),
+    }
+    assert_identical(*(operator.run(gpu_backend, x) for x in (inputs, inputs | repaired)))

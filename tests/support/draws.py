@@ -142,6 +142,15 @@ class Draws(Random):
             **{option: self.flag() for option in ("interleaved", "trailing", "inverse")},
         }
 
+    def compressor(self):
+        sizes = self.common(300)
+        return sizes | {
+            "offsets": self.offsets(sizes),
+            "channels": self.one_of(2, 16) * self.size(1, 40),
+            "ratio": self.one_of(4, self.size(1, 130)),
+            **{option: self.flag() for option in ("overlap", "bias")},
+        }
+
     def kda_step(self):
         return self.common(9) | {
             "batch": None,
@@ -154,6 +163,12 @@ class Draws(Random):
     def kda(self):
         sizes = self.kda_step() | self.common(140)
         return sizes | {"offsets": self.offsets(sizes), "states": self.flag()}
+
+    def kda_summary(self):
+        """Under the fast gate, a transition soon falls below the range of fp16's operands."""
+        sizes = self.kda()
+        underflows = sizes["gate"] == "fast" and sizes["dtype"] == torch.float16
+        return sizes | {"dtype": torch.bfloat16} if underflows else sizes
 
     def conv(self):
         sizes = self.common(300)

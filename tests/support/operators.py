@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from support import dsa
+from support import dsa, rope
 from support.checks import assert_best_keys, attend, for_reference, teacher_of
 from support.compare import assert_accurate, assert_identical, assert_nowhere
 from support.dense import dense_inputs
@@ -27,7 +27,6 @@ from support.inputs import (
 from support.kda import assert_kda_accurate, expected_kda, kda_inputs, step_arguments
 from support.kda_layer import conv_inputs, norm_inputs
 from support.mhc import check_mhc, mhc_inputs
-from support.rope import rope_inputs
 from support.sinks import sink_inputs
 from tercet import KeyRanges, Teacher, reference
 
@@ -127,6 +126,10 @@ def named_results(function, *names):
 
 def operator(function, make, draw, results=(), **fields):
     return Operator(function, make, named_results(function, *results), draw, **fields)
+
+
+def three_documents(tokens, batch):
+    return [0, tokens // 3, tokens // 3, tokens] if batch is None else None
 
 
 # The indexer
@@ -249,7 +252,19 @@ def check_on_its_picks(operator, ops, inputs):
 
 def make_rope(device, tokens, *, batch=None, heads=3, width=128, **options):
     shape = [size for size in (batch, tokens, heads, width) if size is not None]
-    return rope_inputs(device, shape, **{"weight": True} | options)
+    return rope.rope_inputs(device, shape, **{"weight": True} | options)
+
+
+def make_compressor(device, tokens, *, batch=None, channels=48, **options):
+    shape = [size for size in (batch, tokens, channels) if size is not None]
+    options = {"ratio": 2, "overlap": True, "offsets": three_documents(tokens, batch)} | options
+    return rope.compressor_inputs(
+        device, shape, **{n: x for n, x in options.items() if x is not None}
+    )
+
+
+def check_compressor(operator, ops, inputs):
+    rope.check(rope.compress, ops, inputs)
 
 
 # The dense warm-up
@@ -280,10 +295,6 @@ def call_dense_loss(ops, x):
 # Kimi Delta Attention
 
 
-def three_documents(tokens, batch):
-    return [0, tokens // 3, tokens // 3, tokens] if batch is None else None
-
-
 def make_kda(device, tokens, *, batch=None, recompute=True, **sizes):
     usual = {"heads": 1, "group": 2, "offsets": three_documents(tokens, batch), "states": True}
     inputs = kda_inputs(device, tokens, batch=batch, **usual | sizes)
@@ -297,7 +308,8 @@ def check_kda(operator, ops, inputs):
 
 def make_step(device, tokens, *, batch=None, **sizes):
     sizes = {"batch": tokens * (batch or 1), "heads": 1, "group": 2, "states": True} | sizes
-    return step_arguments(kda_inputs(device, 1, **sizes))
+    x = kda_inputs(device, 1, **sizes)
+    return step_arguments(x) | {"d_out": x["d_out"][:, 0], "d_next_state": x["d_final_state"]}
 
 
 def call_decoding(ops, x, inplace=False):
@@ -430,6 +442,14 @@ OPERATORS = {
     "norm_rope": operator(
         "norm_rope", make_rope, Draws.norm_rope, ("out",), outputs=("out",), precise=("d_weight",)
     ),
+    "compress_kv": operator(
+        "compress_kv",
+        make_compressor,
+        Draws.compressor,
+        ("out", "starts"),
+        outputs=("out",),
+        own_check=check_compressor,
+    ),
     "attention_statistics": Operator(
         "attention_statistics", call=call_attention_statistics, **STATISTICS
     ),
@@ -451,7 +471,7 @@ OPERATORS = {
         "kda_summary",
         make_summary,
         call_summary,
-        Draws.kda,
+        Draws.kda_summary,
         uncast=GATES,
         own_check=partial(check_accuracy, compare=assert_kda_accurate),
     ),
