@@ -16,6 +16,9 @@ from tercet.integrations.transformers import patch
 
 pytestmark = pytest.mark.filterwarnings("ignore::tercet.BackendWarning")
 every_model = pytest.mark.parametrize("model_type", TYPES)
+every_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 SPARSE = {"index_topk", "sparse_attention", "sparse_attention_backward"}
 ROPE = {"norm_rope", "norm_rope_backward"}
@@ -43,13 +46,15 @@ class NoSquares(TorchDispatchMode):
 
 
 @every_model
-def test_logits_and_gradients_are_the_stock_ones(model_type):
-    theirs, ours, ids = stock(model_type), patched(model_type), tokens(2, 23)
+@every_device
+def test_logits_and_gradients_are_the_stock_ones(model_type, device):
+    theirs, ours, ids = stock(model_type), patched(model_type).to(device), tokens(2, 23)
     assert_identical(ours.state_dict(), theirs.state_dict())
     with tercet.record_backends() as plans, NoSquares(23):
-        found = step(ours, ids)
+        found = step(ours, ids.to(device))
     assert_accurate(found, step(theirs, ids), torch.float32)
     assert OPERATORS[model_type] <= {plan.operator for plan in plans}
+    assert {plan.backend for plan in plans} == {device}
     assert all(p.grad is not None for p in ours.parameters() if p.requires_grad)
 
 
@@ -59,8 +64,9 @@ def test_logits_and_gradients_are_the_stock_ones(model_type):
     [[[13, 2, 15], [1, 29]], [[-5, 14], [14, -5]], [[-2, 13, -3, 2], [6, 13, -1]]],
     ids=["packed", "padded", "both"],
 )
-def test_each_document_is_as_if_alone(model_type, rows):
-    theirs, ours = stock(model_type), patched(model_type)
+@every_device
+def test_each_document_is_as_if_alone(model_type, rows, device):
+    theirs, ours = stock(model_type), patched(model_type).to(device)
     mask = torch.tensor([[n > 0 for n in row for _ in range(abs(n))] for row in rows])
     positions = torch.tensor([[i * (n > 0) for n in row for i in range(abs(n))] for row in rows])
     ids, lengths = tokens(*mask.shape), [n for row in rows for n in row if n > 0]
@@ -72,7 +78,7 @@ def test_each_document_is_as_if_alone(model_type, rows):
         return {"logits": logits} | gradients(model, logits.sin().sum())
 
     alone = torch.cat([theirs(part[None]).logits[0] for part in ids[mask].split(lengths)])
-    together = ours(ids, **inputs).logits[mask]
+    together = ours(ids.to(device), **{k: x.to(device) for k, x in inputs.items()}).logits[mask]
     assert_accurate(results(ours, together), results(theirs, alone), torch.float32)
 
 
@@ -126,10 +132,57 @@ def test_16_bit_models_train(model_type, autocast, tmp_path):
     assert (output.logits - expected).norm() < 0.05 * expected.norm()
 
 
+def routed(experts, choices, device="cpu", dtype=torch.float32):
+    """The output and gradients of a mixture's experts, for tokens that make these choices."""
+    generator, experts = torch.Generator().manual_seed(0), experts.to(device, dtype)
+    x, weights = (
+        torch.randn(len(choices), width, generator=generator).to(device, dtype).requires_grad_()
+        for width in (experts.hidden_dim, len(choices[0]))
+    )
+    out = experts(x, torch.tensor(choices, device=device), weights)
+    found = gradients(experts, out.sin().sum())
+    return {"out": out, "d_x": x.grad, "d_weights": weights.grad} | found
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4"])
+@every_device
+def test_experts_with_uneven_and_empty_loads(model_type, device):
+    theirs, ours = (build(model_type, num_local_experts=6) for _ in range(2))
+    theirs.set_experts_implementation("eager")
+    patch(ours)
+    theirs, ours = (model.model.layers[1].mlp.experts for model in (theirs, ours))
+    choices = [[4, 1, 2], [1, 2, 4], [2, 4, 1], [1, 5, 4], [4, 2, 1]]
+    expected = routed(theirs, choices, dtype=torch.float64)
+    assert_accurate(routed(ours, choices, device), expected, torch.float32)
+
+
+def test_experts_that_are_chosen_or_spread_over_ranks_run_the_stock_code():
+    theirs, ours = stock("deepseek_v32"), patched("deepseek_v32")
+    both = [model.model.layers[1].mlp.experts for model in (theirs, ours)]
+    for model in (theirs, ours):
+        model.config.num_local_experts = 4  # this rank has two, and 2 stands for another rank's
+    assert_identical(*(routed(experts, [[0, 2], [2, 1], [1, 0]]) for experts in both))
+    for model in (theirs, ours):
+        model.config.num_local_experts = 2
+        model.set_experts_implementation("eager")
+    assert_identical(*(routed(experts, [[0, 1], [1, 0]]) for experts in both))
+
+
+def test_norms_and_experts_that_are_already_replaced_are_left():
+    model = stock("deepseek_v32")
+    names = {"model.norm", "model.layers.1.mlp.experts"}
+    for module in map(model.get_submodule, names):
+        module.forward = module.forward
+    assert not names & patch(model).swapped.keys()
+
+
 def test_the_report_and_copies():
     model, ids = stock("deepseek_v32"), tokens(1, 9)
     report = patch(model)
-    assert list(report.swapped) == ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+    assert {"model.layers.0.self_attn", "model.layers.1.mlp.experts"} < report.swapped.keys()
+    assert report.swapped.keys() == {
+        name for name, module in model.named_modules() if "Tercet" in module.extra_repr()
+    }
     assert set(report.frozen) == {n for n, p in model.named_parameters() if not p.requires_grad}
     assert "2 x sparse latent attention" in str(report)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -8,40 +8,39 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tercet.integrations.transformers import _hooks, _kimi, _mla, _streams, _v4
+from tercet.integrations.transformers import _experts, _hooks, _kimi, _mla, _norm, _streams, _v4
 from tercet.integrations.transformers._swap import Replacement, swap
 from tercet.integrations.transformers._training import IndexerTraining
 
-# For each model type: the class of its stack of layers, and what replaces each stock class.
+_SHARED = {"Experts": _experts.Experts, "RMSNorm": _norm.Norm}
+
+# For each model type: the prefix of its classes' names, and what replaces each class.
 _MODELS: dict[str, tuple[str, dict[str, type[Replacement]]]] = {
-    "deepseek_v32": ("DeepseekV32Model", {"DeepseekV32Attention": _mla.V32Attention}),
-    "glm_moe_dsa": ("GlmMoeDsaModel", {"GlmMoeDsaAttention": _mla.GlmAttention}),
-    "axk2": ("AXK2Model", {"AXK2Attention": _mla.AxK2Attention}),
-    "hy_v4": ("HYV4Model", {"HYV4Attention": _mla.HyV4Attention}),
+    "deepseek_v32": ("DeepseekV32", {"Attention": _mla.V32Attention}),
+    "glm_moe_dsa": ("GlmMoeDsa", {"Attention": _mla.GlmAttention}),
+    "axk2": ("AXK2", {"Attention": _mla.AxK2Attention}),
+    "hy_v4": ("HYV4", {"Attention": _mla.HyV4Attention}),
     "kimi_linear": (
-        "KimiLinearModel",
-        {
-            "KimiLinearDeltaAttention": _kimi.DeltaAttention,
-            "KimiLinearAttention": _kimi.DenseAttention,
-        },
+        "KimiLinear",
+        {"DeltaAttention": _kimi.DeltaAttention, "Attention": _kimi.DenseAttention},
     ),
     "deepseek_v4": (
-        "DeepseekV4Model",
+        "DeepseekV4",
         {
-            "DeepseekV4DecoderLayer": _streams.V4Layer,
-            "DeepseekV4Attention": _v4.V4Attention,
-            "DeepseekV4HyperConnection": _streams.HyperConnection,
-            "DeepseekV4HyperHead": _streams.HyperHead,
-            "DeepseekV4RMSNorm": _v4.V4Norm,
+            "DecoderLayer": _streams.V4Layer,
+            "Attention": _v4.V4Attention,
+            "HyperConnection": _streams.HyperConnection,
+            "HyperHead": _streams.HyperHead,
+            "RMSNorm": _norm.V4Norm,
         },
     ),
     "glm5_next": (
-        "Glm5NextTextModel",
+        "Glm5NextText",
         {
-            "Glm5NextTextDecoderLayer": _streams.Glm5NextLayer,
-            "Glm5NextTextAttention": _mla.Glm5NextAttention,
-            "Glm5NextTextLinearAttention": _kimi.DeltaAttention,
-            "Glm5NextTextHyperConnection": _streams.HyperConnection,
+            "DecoderLayer": _streams.Glm5NextLayer,
+            "Attention": _mla.Glm5NextAttention,
+            "LinearAttention": _kimi.DeltaAttention,
+            "HyperConnection": _streams.HyperConnection,
         },
     ),
 }
@@ -129,7 +128,7 @@ def _is_stock(cls: type, model_type: str) -> bool:
 
 
 def _find_stack(caller: str, model: nn.Module) -> tuple[str, Any]:
-    types = {name: model_type for model_type, (name, _) in _MODELS.items()}
+    types = {f"{prefix}Model": model_type for model_type, (prefix, _) in _MODELS.items()}
     found = [
         (types[cls.__name__], module)
         for module in model.modules()
@@ -148,15 +147,20 @@ def _plan(
     model: nn.Module, model_type: str, stack: nn.Module
 ) -> dict[str, tuple[nn.Module, type[Replacement]]]:
     """Each module to swap and its replacement, by name, once none is known to be in the way."""
-    replacements, inside, swaps = _MODELS[model_type][1], set(stack.modules()), {}
+    prefix, own = _MODELS[model_type]
+    replacements = {prefix + name: new for name, new in (_SHARED | own).items()}
+    required = {name for name, new in replacements.items() if not new.optional}
+    inside, swaps = set(stack.modules()), {}
     for name, module in model.named_modules():
         cls = type(module)
         if module not in inside:
             continue
         if _is_stock(cls, model_type) and cls.__name__ in replacements:
-            swaps[name] = module, replacements[cls.__name__]
             obstacle = replacements[cls.__name__].obstacle(module)
-        elif name.endswith(".self_attn") or any(c.__name__ in replacements for c in cls.__mro__):
+            if obstacle and cls.__name__ not in required:
+                continue
+            swaps[name] = module, replacements[cls.__name__]
+        elif name.endswith(".self_attn") or any(c.__name__ in required for c in cls.__mro__):
             obstacle = f"it must be transformers' own class, got {cls.__module__}.{cls.__name__}"
         else:
             continue

@@ -9,9 +9,15 @@ _CLASSES: dict[tuple[type, type], type[nn.Module]] = {}
 
 
 class Replacement(nn.Module):
-    """Methods that :func:`swap` puts in front of a stock class, whose attributes they read."""
+    """Methods that :func:`swap` puts in front of a stock class, whose attributes they read.
+
+    Attributes:
+        summary: What the module then runs, for the report.
+        optional: Whether it only saves time, so that a module it cannot replace is left as it is.
+    """
 
     summary: ClassVar[str]
+    optional: ClassVar[bool] = False
 
     if TYPE_CHECKING:
 

@@ -142,13 +142,3 @@ def _compressed(
         latest = (part[:, -3 * ratio :].clone() for part in (values, logits))
         memory.compressors[name] = *latest, keys
     return keys
-
-
-class V4Norm(Replacement):
-    """V4 keeps its norms' weights in fp32, which would widen a 16-bit model's activations."""
-
-    summary = "RMSNorm in the type of its input"
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        normalized: Tensor = super().forward(hidden_states)
-        return normalized.to(hidden_states.dtype)
