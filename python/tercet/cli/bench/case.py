@@ -17,7 +17,13 @@ class Shape(Protocol):
 
 @dataclass(frozen=True)
 class Case:
-    """Tercet is the first of the ``contenders``. ``host_time`` leaves out the device's work."""
+    """A problem and those who solve it.
+
+    Attributes:
+        contenders: Tercet is the first.
+        host_time: Whether to leave out the device's work.
+        whole_model: Whether a call is a model's step, which takes seconds and may fill the card.
+    """
 
     name: str
     shape: Shape
@@ -25,6 +31,7 @@ class Case:
     contenders: tuple[by.Contender, ...] = (by.TERCET,)
     device: str = "cuda"
     host_time: bool = False
+    whole_model: bool = False
 
     @property
     def group(self) -> str:

@@ -13,6 +13,7 @@ from tercet.cli.bench import (
     kda_layer,
     kda_shard,
     mhc,
+    model,
     rope,
     sinks,
 )
@@ -45,6 +46,7 @@ _FAMILIES = (
     rope,
     compressor,
     mhc,
+    model,
 )
 
 GROUPS = {

@@ -11,7 +11,7 @@ from tercet.cli.bench import contenders as by
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.indexer import TopK, _IndexerProblem
 from tercet.cli.bench.inputs import normal, size_bytes
-from tercet.cli.bench.problem import Check, Passes, Problem, _relative_error, over
+from tercet.cli.bench.problem import Check, Passes, Problem, over, relative_error
 from tercet.ops.indexer_loss import Reduction, indexer_loss
 from tercet.ops.statistics import attention_statistics
 
@@ -88,7 +88,7 @@ class SumProblem(RowsProblem):
     def check_output(self, out: Tensor) -> Check:
         rows = self.loss(self.ranges, "none").detach()
         error, limit = super().check_output(rows)
-        return Check(error + _relative_error(out, rows.double().sum()), limit)
+        return Check(error + relative_error(out, rows.double().sum()), limit)
 
     def check_gradients(self, out: Tensor) -> dict[str, Check]:
         """The sampled queries' own gradients, and the keys' with every other query as padding."""
@@ -100,7 +100,7 @@ class SumProblem(RowsProblem):
         actual = *map(self._sampled, own), *torch.autograd.grad(self.loss(sampled, "sum"), self.k)
         limit = 1e-4 if self.is_fp32 else self.limits[1]
         return {
-            f"d_{name}": Check(_relative_error(found, truth), limit)
+            f"d_{name}": Check(relative_error(found, truth), limit)
             for name, found, truth in zip(inputs, actual, expected, strict=True)
         }
 

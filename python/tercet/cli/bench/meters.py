@@ -17,6 +17,7 @@ Call = Callable[[], object]
 
 _BUDGET_SECONDS = {"cuda": 0.15, "cpu": 0.3}  # for the timed calls; warming up takes a fifth more
 _MIN_REPEATS, _MAX_REPEATS = 3, 200
+_STEP_BUDGET_SECONDS, _MAX_STEPS = 0.5, 3
 _CLOCKS_PER_SECOND = 2e9
 _FLUSH_BYTES = 2**28  # several times any card's L2
 
@@ -61,6 +62,17 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     changes: list[int] = [event.nbytes() for event in events if event.name() == "[memory]"]
     return max(itertools.accumulate(changes, initial=0))
+
+
+def step_cost(call: Call, device: torch.device) -> tuple[float, int]:
+    """The median wall-clock time and the peak memory of a slow call that has run before."""
+    times: list[float] = []
+    while not times or (sum(times) < _STEP_BUDGET_SECONDS and len(times) < _MAX_STEPS):
+        synchronize(device)
+        start = time.perf_counter()
+        peak = peak_bytes(call, device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times), peak
 
 
 def ceilings(device_type: str) -> Ceilings:

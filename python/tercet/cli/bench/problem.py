@@ -60,15 +60,15 @@ class Problem(ABC):
         """The sampled queries' results, from float64 forms of the differentiable inputs."""
 
     @abstractmethod
-    def flops(self, passes: Passes) -> int:
-        """The operations that live keys need."""
+    def flops(self, passes: Passes) -> int | None:
+        """The operations that live keys need, if they are counted."""
 
     @abstractmethod
-    def traffic_bytes(self, passes: Passes) -> int:
-        """The bytes moved if every input and result moves once."""
+    def traffic_bytes(self, passes: Passes) -> int | None:
+        """The bytes moved if every input and result moves once, if they are counted."""
 
     def check_output(self, out: Tensor) -> Check:
-        error = _relative_error(self._sampled(out), self._expected_output)
+        error = relative_error(self._sampled(out), self._expected_output)
         return Check(error, 1e-4 if self.is_fp32 else self.limits[0])
 
     def check_gradients(self, out: Tensor) -> dict[str, Check]:
@@ -81,7 +81,7 @@ class Problem(ABC):
         for (name, truth), gradient in zip(expected.items(), gradients, strict=True):
             actual = self._sampled(gradient) if name in self.per_query else gradient
             limit = 1e-4 if self.is_fp32 else self.limits[1]
-            checks[f"d_{name}"] = Check(_relative_error(actual, truth), limit)
+            checks[f"d_{name}"] = Check(relative_error(actual, truth), limit)
         return checks
 
     def sampled(self, ranges: KeyRanges | None) -> KeyRanges | None:
@@ -107,7 +107,7 @@ class Problem(ABC):
         return upstream, dict(zip(inputs, gradients, strict=True))
 
 
-def _relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         raise ValueError(f"a result must be {list(expected.shape)}, got {list(actual.shape)}")
     return float((actual.detach().double() - expected).norm() / expected.norm())

@@ -24,7 +24,7 @@ class Measurement:
 
     name: str
     form: str
-    status: Literal["ok", "failed", "missing"]
+    status: Literal["ok", "failed", "missing", "out of memory"]
     message: str = ""
     backend: str = ""
     errors: dict[str, float | None] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Checks and times one contender on one case."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,24 +23,40 @@ _problems: dict[object, Problem] = {}  # the latest, which a case's contenders s
 
 
 def measure(case: Case, contender: Contender) -> Measurement:
-    device = torch.device(case.device)
-    problem = _problem(case)
     try:
+        problem = _problem(case)
         forward = contender.prepare(problem)
     except ImportError as error:
         reason = "not installed" if isinstance(error, ModuleNotFoundError) else "not usable"
         return Measurement(contender.name, contender.form, "missing", f"{reason}: {error}")
+    if case.whole_model:
+        gc.collect()  # a step that ran out of memory leaves its tensors in cycles
+        torch.cuda.empty_cache()
+    try:
+        return _measure(case, contender, problem, forward)
+    except torch.OutOfMemoryError:
+        if not case.whole_model or contender == case.contenders[0]:
+            raise
+        return Measurement(contender.name, contender.form, "out of memory")
 
+
+def _measure(
+    case: Case, contender: Contender, problem: Problem, forward: Callable[[], Tensor]
+) -> Measurement:
+    device = torch.device(case.device)
     with torch.set_grad_enabled(case.passes != "forward"):
         with record_backends() as plans:
             checks = _check(problem, forward, contender)
         with _determinism(contender):
             call = _timed_call(problem, forward, case.passes)
-            peak_bytes = meters.peak_bytes(call, device)
             unqueued = with_autograd = None
-            if case.host_time:
+            if case.whole_model:
+                seconds, peak_bytes = meters.step_cost(call, device)
+            elif case.host_time:
+                peak_bytes = meters.peak_bytes(call, device)
                 seconds, with_autograd = host.seconds(forward, call, case.passes, device)
             else:
+                peak_bytes = meters.peak_bytes(call, device)
                 seconds = meters.median_seconds(call, device)
                 if device.type == "cuda":
                     unqueued = meters.median_seconds(call, device, queued=False)

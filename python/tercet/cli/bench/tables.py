@@ -5,6 +5,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from tercet.cli.bench import model
 from tercet.cli.bench.contenders import PLAIN
 from tercet.cli.bench.results import Ceilings, Measurement, Result, Run
 
@@ -70,7 +71,7 @@ def _cells(result: Result, ceilings: Ceilings | None) -> list[str]:
     cells = dict.fromkeys(_COLUMNS, "-") | {"case": result.name, "backend": ours.backend or "-"}
     for column, seconds in (("time", ours.seconds), ("unqueued", ours.unqueued_seconds)):
         if seconds:
-            cells[column] = _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+            cells[column] = _time(seconds)
     if ours.seconds and ours.flops and ours.traffic_bytes:
         flop_rate, byte_rate = ours.flops / ours.seconds, ours.traffic_bytes / ours.seconds
         cells["TFLOPS"], cells["GB/s"] = _figure(flop_rate / 1e12), _figure(byte_rate / 1e9)
@@ -78,13 +79,13 @@ def _cells(result: Result, ceilings: Ceilings | None) -> list[str]:
             shares = flop_rate / ceilings.flops_per_second, byte_rate / ceilings.bytes_per_second
             cells["ceiling"] = f"{max(shares):.0%}"
     if ours.peak_bytes:
-        cells["memory"] = _scaled(ours.peak_bytes / 1024, 1024, ("KiB", "MiB", "GiB"))
+        cells["memory"] = _memory(ours.peak_bytes)
     if ours.errors:
         worst = max(math.inf if error is None else error for error in ours.errors.values())
         cells["error"] = f"{worst:.0e}" if worst else "0"
     by_name = itertools.groupby(peers, lambda peer: peer.name)
     verdicts = ", ".join(_verdict(ours, list(forms)) for _, forms in by_name)
-    cells["speed-up"] = (verdicts or "-") if ours.status == "ok" else "FAILED"
+    cells["speed-up"] = {"ok": verdicts or "-", "missing": "missing"}.get(ours.status, "FAILED")
     return list(cells.values())
 
 
@@ -93,6 +94,8 @@ def _verdict(ours: Measurement, forms: list[Measurement]) -> str:
     name = forms[0].name
     if any(form.status == "failed" for form in forms):
         return f"{name} FAILED"
+    if all(form.status == "out of memory" for form in forms):
+        return f"{name} does not fit"
     times = [form.seconds for form in forms if form.seconds]
     if not (times and ours.seconds):
         return f"{name} missing"
@@ -105,15 +108,37 @@ def _notes(result: Result) -> Iterator[str]:
     if (overlap := result.measurements[0].overlap) is not None:
         yield f"neighbouring queries share {overlap:.0%} of their picks"
     if seconds := result.measurements[0].autograd_seconds:
-        yield f"{_scaled(seconds * 1e6, 1000, ('us', 'ms', 's'))} with autograd"
+        yield f"{_time(seconds)} with autograd"
+    if result.name.partition("-")[0] in model.GROUPS:
+        yield from _costs(result.measurements[1:])
     yield from _reasons(result, "failed")
+
+
+def _costs(peers: list[Measurement]) -> Iterator[str]:
+    """The time and memory of each peer's fastest form."""
+    for _, forms in itertools.groupby(peers, lambda peer: peer.name):
+        timed = [(f.seconds, f.peak_bytes, _label(f)) for f in forms if f.seconds and f.peak_bytes]
+        if timed:
+            seconds, peak_bytes, label = min(timed)
+            yield f"{label} takes {_time(seconds)} and {_memory(peak_bytes)}"
 
 
 def _reasons(result: Result, status: str) -> Iterator[str]:
     for measurement in result.measurements:
         if measurement.status == status:
-            form = f" ({measurement.form})" if measurement.form else ""
-            yield f"{measurement.name}{form}: {measurement.message}"
+            yield f"{_label(measurement)}: {measurement.message}"
+
+
+def _label(measurement: Measurement) -> str:
+    return f"{measurement.name} ({measurement.form})" if measurement.form else measurement.name
+
+
+def _time(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
+def _memory(size_bytes: int) -> str:
+    return _scaled(size_bytes / 1024, 1024, ("KiB", "MiB", "GiB"))
 
 
 def _figure(value: float) -> str:
