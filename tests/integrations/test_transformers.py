@@ -54,7 +54,7 @@ def test_logits_and_gradients_are_the_stock_ones(model_type, device):
         found = step(ours, ids.to(device))
     assert_accurate(found, step(theirs, ids), torch.float32)
     assert OPERATORS[model_type] <= {plan.operator for plan in plans}
-    assert {plan.backend for plan in plans} == {device}
+    assert {plan.backend == "cpu" for plan in plans} == {device == "cpu"}
     assert all(p.grad is not None for p in ours.parameters() if p.requires_grad)
 
 

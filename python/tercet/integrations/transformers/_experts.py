@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import _grouped_mm
 
 from tercet.integrations.transformers._swap import Replacement
@@ -61,8 +62,13 @@ class Experts(Replacement):
         ends = torch.searchsorted(
             experts, _count(self.num_experts, experts), right=True, out_int32=True
         )
-        x = _Spread.apply(hidden_states, routes)
-        x = self._apply_gate(_grouped_mm(x, self.gate_up_proj.mT, ends))
+
+        def project(x: Tensor, weight: Tensor) -> Any:
+            return _grouped_mm(_Spread.apply(x, routes), weight.mT, ends)
+
+        # The backward gathers the wide rows again, and stops short of repeating their product.
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        x = self._apply_gate(checkpoint(project, hidden_states, self.gate_up_proj, **options))
         x = x * top_k_weights.flatten().gather(0, pairs).to(x.dtype)[:, None]
         out: Tensor = _Collect.apply(_grouped_mm(x, self.down_proj.mT, ends), routes)
         return out.to(hidden_states.dtype)

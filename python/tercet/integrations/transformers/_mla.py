@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tercet.integrations.transformers._documents import Documents
+from tercet.integrations.transformers._heads import by_head
 from tercet.integrations.transformers._picking import KL, Index, attend_to_picks, teacher
 from tercet.integrations.transformers._swap import Replacement, wrapped
 from tercet.ops.attention_target import attention_target
@@ -59,7 +60,7 @@ class V32Attention(Replacement):
 
         up = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
         k_up, v_up = up.split([self.qk_nope_head_dim, self.v_head_dim], 1)
-        q = torch.einsum("bthd,hdc->bthc", q, k_up)
+        q = by_head(q, k_up)
         if self.indexer is not None:
             index = self.index(x.detach(), query.detach(), turn, documents, cache)
             out, picks = self.attend(q, kv, index, documents, options)
@@ -68,7 +69,7 @@ class V32Attention(Replacement):
             out = sparse_attention(q, kv, picks, documents.causal, **options)[0]
         else:
             raise ValueError(f"layer {self.layer_idx} shares picks, but no layer passed it any")
-        out = torch.einsum("bthc,hvc->bthv", out, v_up).flatten(2)
+        out = by_head(out, v_up.mT).flatten(2)
         if gate is not None:
             out = out * gate.sigmoid()
         return self.results(self.o_proj(out), picks)
