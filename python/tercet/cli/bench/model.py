@@ -55,7 +55,7 @@ def cases() -> Iterator[Case]:
     for name, model, lengths, peers in (
         ("v32", V32, (8, 10, 12, 16, 64), stock),
         ("v4", V4, (8, 10, 12, 16, 64), stock),
-        ("kimi", KIMI, (8, 12, 16, 32, 64), stock + fla),
+        ("kimi", KIMI, (8, 12, 16, 64), stock + fla),
     ):
         for length in lengths:
             shape = Training(model, length * K)

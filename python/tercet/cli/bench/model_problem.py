@@ -1,6 +1,7 @@
 """A transformers model with random weights, and the truth about its first tokens."""
 
 import copy
+import gc
 import importlib
 import inspect
 import math
@@ -44,6 +45,7 @@ class Training:
         if (self.model, device) not in _weights:
             _weights.clear()
             _weights[self.model, device] = Weights(self.model, device)
+            gc.collect()  # the previous model, and this one's fp32 copy
         return ModelProblem(_weights[self.model, device], self.tokens)
 
 

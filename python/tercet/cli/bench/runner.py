@@ -30,14 +30,14 @@ def measure(case: Case, contender: Contender) -> Measurement:
         reason = "not installed" if isinstance(error, ModuleNotFoundError) else "not usable"
         return Measurement(contender.name, contender.form, "missing", f"{reason}: {error}")
     if case.whole_model:
-        gc.collect()  # a step that ran out of memory leaves its tensors in cycles
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # blocks that were cut to others' sizes
     try:
         return _measure(case, contender, problem, forward)
     except torch.OutOfMemoryError:
         if not case.whole_model or contender == case.contenders[0]:
             raise
-        return Measurement(contender.name, contender.form, "out of memory")
+    gc.collect()  # the broken step's tensors
+    return Measurement(contender.name, contender.form, "out of memory")
 
 
 def _measure(
