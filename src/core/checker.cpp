@@ -3,21 +3,30 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <thread>
 
 namespace tercet {
-namespace {
-
-constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-constexpr int64_t kMaxWidth = 1 << 16;
 
 std::string describe(DType dtype) {
   constexpr std::array kNames = {"float32", "bfloat16", "float16", "float8_e4m3fn",
                                  "int32",   "int64",    "float64", "another data type"};
-  return kNames.at(static_cast<size_t>(dtype));
+  return kNames[static_cast<size_t>(std::min(dtype, DType::kOther))];
 }
 
+namespace {
+
+using tercet::describe;
+
+constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxWidth = 1 << 16;
+
+// More than any memory holds, and far from overflow in offsets and the sizes of scratch.
+constexpr double kMaxElements = int64_t{1} << 48;
+
 std::string describe(Device device) {
-  return device.kind == Device::Kind::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
+  if (device == Device{}) return "cpu";
+  if (device.kind > Device::Kind::kCuda) return "another kind of device";
+  return (device.kind == Device::Kind::kCpu ? "cpu:" : "cuda:") + std::to_string(device.index);
 }
 
 std::string describe(const TensorView& view) {
@@ -30,8 +39,16 @@ std::string describe(const TensorView& view) {
 }
 
 bool is_empty(const TensorView& view) {
-  return std::any_of(view.shape.begin(), view.shape.begin() + view.rank,
+  return std::any_of(view.shape.begin(),
+                     view.shape.begin() + std::min(view.rank, TensorView::kMaxRank),
                      [](int64_t size) { return size == 0; });
+}
+
+// OpenMP ends the process if it cannot start a thread, and many more than cores never help.
+int usable_threads(int threads) {
+  constexpr int kAlwaysUsable = 64;
+  static const int cores = static_cast<int>(std::thread::hardware_concurrency());
+  return std::min(threads, std::max(cores, kAlwaysUsable));
 }
 
 void append(TensorView& view, Checker::Shape sizes) {
@@ -47,7 +64,9 @@ int64_t stride_of(const TensorView& view, int dim) {
 
 Checker::Checker(const char* op, Device device, const Options& options)
     : op_(op), device_(device), options_(options) {
-  options_.threads = in_range("threads", options.threads, 1, 1 << 16);
+  options_.threads = usable_threads(in_range("threads", options.threads, 1, 1 << 16));
+  (void)in_range("backend", static_cast<int>(options.backend), 0, static_cast<int>(Backend::kCpu));
+  if (device.kind > Device::Kind::kCuda) fail("tensors", "be on cpu or cuda", describe(device));
 }
 
 Checker::Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8)
@@ -107,7 +126,7 @@ int Checker::extent(std::string_view name, const TensorView& view, int from_end,
 }
 
 void Checker::expect(std::string_view name, const TensorView& view, DType dtype,
-                     const TensorView& wanted) const {
+                     const TensorView& wanted, bool unit_stride) const {
   if (view.dtype != dtype || view.rank != wanted.rank ||
       !std::equal(view.shape.begin(), view.shape.begin() + view.rank, wanted.shape.begin())) {
     TensorView typed = wanted;
@@ -119,12 +138,25 @@ void Checker::expect(std::string_view name, const TensorView& view, DType dtype,
   if (!view.data || reinterpret_cast<uintptr_t>(view.data) % size_bytes(dtype) != 0) {
     fail(name, "point to its elements", view.data ? "a misaligned pointer" : "a null pointer");
   }
+  double elements = 1, span = 1;
   for (int dim = 0; dim < view.rank; ++dim) {
-    const bool last = dim == view.rank - 1;
+    const bool last = unit_stride && dim == view.rank - 1;
     if (view.shape[dim] > 1 && (last ? view.strides[dim] != 1 : view.strides[dim] < 0)) {
       fail(name, last ? "have stride 1 in its last dimension" : "have no negative stride",
            std::to_string(view.strides[dim]));
     }
+    elements *= static_cast<double>(view.shape[dim]);
+    span += static_cast<double>(view.shape[dim] - 1) * static_cast<double>(view.strides[dim]);
+  }
+  if (elements > kMaxElements) fail(name, "have at most 2^48 elements", describe(view));
+  if (span > kMaxElements) fail(name, "span at most 2^48 elements", "larger strides");
+}
+
+void Checker::unused(std::string_view name, std::initializer_list<TensorView> views,
+                     std::string_view reason) const {
+  for (const TensorView& view : views) {
+    if (!view.present() || is_empty(view)) continue;
+    fail(name, "be absent " + std::string(reason), describe(view));
   }
 }
 
@@ -133,6 +165,13 @@ void Checker::tensor(std::string_view name, const TensorView& view, DType dtype,
   TensorView wanted{.rank = 0};
   append(wanted, shape);
   expect(name, view, dtype, wanted);
+}
+
+void Checker::strided(std::string_view name, const TensorView& view, DType dtype,
+                      Shape shape) const {
+  TensorView wanted{.rank = 0};
+  append(wanted, shape);
+  expect(name, view, dtype, wanted, false);
 }
 
 Rows Checker::rows(std::string_view name, const TensorView& view, DType dtype, Shape tokens,

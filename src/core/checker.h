@@ -42,10 +42,17 @@ class Checker {
   [[nodiscard]] int extent(std::string_view name, const TensorView& view, int from_end,
                            int64_t least = 0) const;
 
+  // Tensors that this call would ignore, which must therefore be absent or empty.
+  void unused(std::string_view name, std::initializer_list<TensorView> views,
+              std::string_view reason) const;
+
   // A tensor of exactly this type and shape.
   void tensor(std::string_view name, const TensorView& view, DType dtype, Shape shape) const;
 
-  // The same, with B before the shape if the call is batched.
+  // The same, but its last dimension may have any stride too.
+  void strided(std::string_view name, const TensorView& view, DType dtype, Shape shape) const;
+
+  // As tensor(), with B before the shape if the call is batched.
   [[nodiscard]] Rows rows(std::string_view name, const TensorView& view, DType dtype,
                           Shape shape) const;
   [[nodiscard]] Rows optional_rows(std::string_view name, const TensorView& view, DType dtype,
@@ -93,8 +100,8 @@ class Checker {
     int64_t limit;
   };
 
-  void expect(std::string_view name, const TensorView& view, DType dtype,
-              const TensorView& wanted) const;
+  void expect(std::string_view name, const TensorView& view, DType dtype, const TensorView& wanted,
+              bool unit_stride = true) const;
   [[nodiscard]] Rows rows(std::string_view name, const TensorView& view, DType dtype, Shape tokens,
                           Shape rest) const;
   [[nodiscard]] Rows bound(const std::string& name, const TensorView& view) const;
@@ -111,5 +118,7 @@ class Checker {
   std::vector<NamedOffsets> offsets_;
   std::vector<std::function<void(const Checker&)>> own_checks_;
 };
+
+std::string describe(DType dtype);
 
 }  // namespace tercet

@@ -12,12 +12,8 @@ namespace tercet {
 inline Checker checker_for_x(const char* op, const TensorView& x, int packed_rank,
                              const Options& options) {
   const Checker check(op, x.device, options);
-  if (x.dtype > DType::kFloat16) {
-    constexpr std::array kRefused = {"float8_e4m3fn", "int32", "int64", "float64",
-                                     "another data type"};
-    check.fail("x", "be bfloat16, float16 or float32",
-               kRefused.at(static_cast<int>(x.dtype) - static_cast<int>(DType::kFloat8E4M3)));
-  }
+  if (x.dtype > DType::kFloat16)
+    check.fail("x", "be bfloat16, float16 or float32", describe(x.dtype));
   if (x.rank != packed_rank && x.rank != packed_rank + 1) {
     check.fail("x", "have " + std::to_string(packed_rank) + " dimensions, or one more if batched",
                std::to_string(std::max(x.rank, 0)));

@@ -102,10 +102,7 @@ enum class Use : uint8_t { kRead, kWritten };
 
 States check_states(const Checker& check, const Inputs& p, const char* name, const TensorView& view,
                     int columns, Use use) {
-  TensorView unit_stride = view;
-  unit_stride.strides[3] = view.strides[3] < 0 ? view.strides[3] : 1;
-  check.tensor(name, unit_stride, DType::kFloat32,
-               {p.documents.count, p.heads, p.key_width, columns});
+  check.strided(name, view, DType::kFloat32, {p.documents.count, p.heads, p.key_width, columns});
   if (p.documents.count == 0) return {};
   for (int dim = 0; dim < view.rank; ++dim) {
     if (use == Use::kWritten && view.shape[dim] > 1 && view.strides[dim] == 0) {
@@ -195,9 +192,15 @@ Call prepare(const KdaBackward& op, const Options& options) {
   p.dv = value_rows(check, p, "d_v", op.d_v);
   p.dg = gate_rows(check, p, "d_g", op.d_g);
   p.d_beta = beta_rows(check, p, "d_beta", op.d_beta);
-  if (p.a_log) p.d_a_log = check_parameter(check, "d_a_log", op.d_a_log, p.heads);
+  if (p.a_log) {
+    p.d_a_log = check_parameter(check, "d_a_log", op.d_a_log, p.heads);
+  } else {
+    check.unused("d_a_log", {op.d_a_log}, "without a_log");
+  }
   if (p.dt_bias) {
     p.d_dt_bias = check_parameter(check, "d_dt_bias", op.d_dt_bias, int64_t{p.heads} * p.key_width);
+  } else {
+    check.unused("d_dt_bias", {op.d_dt_bias}, "without dt_bias");
   }
   p.d_initial = optional_states(check, p, "d_initial_state", op.d_initial_state, Use::kWritten);
   p.saved = optional_saved(check, p, op.saved);

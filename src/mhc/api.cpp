@@ -60,6 +60,7 @@ class StreamChecker : public Checker {
   [[nodiscard]] Branch branch(const std::string& prefix, const MhcBranch& branch,
                               bool mixes) const {
     const int n = sizes_.streams;
+    if (!mixes) unused(prefix + "h_res", {branch.h_res}, "without h_res");
     return {vectors(prefix + "h_out", branch.h_out), weights(prefix + "h_post", branch.h_post, n),
             mixes ? weights(prefix + "h_res", branch.h_res, n, n) : nullptr};
   }
@@ -152,7 +153,12 @@ template <class Op>
 PreInputs check_inputs(const StreamChecker& check, const Op& op, const TensorView& streams) {
   const MhcPreInputs& in = op.inputs;
   PreInputs p{check.sizes(), check.streams("x", in.x), in.previous.h_out.present()};
-  if (p.merges) p.previous = check.branch("", in.previous, true);
+  if (p.merges) {
+    p.previous = check.branch("", in.previous, true);
+  } else {
+    check.unused("h_post, h_res and streams", {in.previous.h_post, in.previous.h_res, streams},
+                 "without h_out");
+  }
   p.u = p.merges ? check.streams("streams", streams) : p.x;
   p.head = in.head;
   p.pre_mix = check.optional_weights("pre_mix", in.pre_mix, p.streams);
@@ -168,6 +174,7 @@ PreInputs check_inputs(const StreamChecker& check, const Op& op, const TensorVie
     check.fail("clamp", "be a lower and then an upper bound",
                std::to_string(in.clamp_min) + " and " + std::to_string(in.clamp_max));
   }
+  (void)check.in_range("variant", static_cast<int>(in.variant), 0, 1);
   p.megatron = in.variant == MhcVariant::kMegatron;
   p.projection = check.weights("projection", op.projection, p.rows());
   p.inv_rms = check.weights("inv_rms", op.inv_rms, 1);
@@ -180,14 +187,19 @@ Call prepare(const MhcPre& op, const Options& options) {
   const int n = p.streams, steps = 2 * p.iterations;
   p.out.h_in = check.vectors("h_in", op.results.h_in);
   p.out.h_pre = check.weights("h_pre", op.results.h_pre, n);
-  if (!p.head) {
+  const MhcTrace& trace = op.trace;
+  if (p.head) {
+    check.unused("h_post, h_res and the trace",
+                 {op.results.h_post, op.results.h_res, trace.logits, trace.sums, trace.matrices},
+                 "for the head");
+  } else {
     p.out.h_post = check.weights("the new h_post", op.results.h_post, n);
     p.out.h_res = check.weights("the new h_res", op.results.h_res, n, n);
   }
-  if (!p.head && op.trace.logits.present()) {
-    p.trace = {check.floats("trace.logits", op.trace.logits, {p.tokens, n, n}),
-               check.floats("trace.sums", op.trace.sums, {steps, p.tokens, n}),
-               check.floats("trace.matrices", op.trace.matrices, {steps, p.tokens, n, n})};
+  if (!p.head && (trace.logits.present() || trace.sums.present() || trace.matrices.present())) {
+    p.trace = {check.floats("trace.logits", trace.logits, {p.tokens, n, n}),
+               check.floats("trace.sums", trace.sums, {steps, p.tokens, n}),
+               check.floats("trace.matrices", trace.matrices, {steps, p.tokens, n, n})};
   }
   return {check,
           p,
@@ -206,8 +218,16 @@ Call prepare(const MhcPreBackward& op, const Options& options) {
              check.optional_weights("d_h_res", given.h_res, n, n),
              check.optional_weights("d_h_pre", given.h_pre, n)};
   p.d_x = check.streams("d_x", op.d_x);
-  if (p.merges) p.d_previous = check.branch("d_previous.", op.d_previous, true);
-  if (p.pre_mix) p.d_pre_mix = check.weights("d_pre_mix", op.d_pre_mix, n);
+  if (const MhcBranch& d = op.d_previous; p.merges) {
+    p.d_previous = check.branch("d_previous.", d, true);
+  } else {
+    check.unused("d_previous", {d.h_out, d.h_post, d.h_res}, "without a previous branch");
+  }
+  if (op.inputs.pre_mix.present()) {
+    p.d_pre_mix = check.weights("d_pre_mix", op.d_pre_mix, n);
+  } else {
+    check.unused("d_pre_mix", {op.d_pre_mix}, "without pre_mix");
+  }
   p.d_phi = check.floats("d_phi", op.d_phi, {p.rows(), p.columns()});
   p.d_alpha = check.floats("d_alpha", op.d_alpha, {p.parts()});
   p.d_bias = check.floats("d_bias", op.d_bias, {p.rows()});

@@ -32,6 +32,10 @@ ForwardParams check_forward(Checker& check, const Op& op, Checker::SplitLayout l
   const int length = check.queries().length;
   const int heads = check.extent("q", in.q, 2);
   const int value_dim = layout.widths.latent;
+  if (const KeySet& extra = in.extra_keys; !extra.kv.present()) {
+    check.unused("the rest of extra_keys",
+                 {extra.k_rope, extra.indices, extra.ranges.start, extra.ranges.end}, "without kv");
+  }
   const Inputs inputs{
       .dtype = check.dtype(),
       .queries = check.queries(),
@@ -84,8 +88,15 @@ Call prepare(const SparseAttentionBackward& op, const Options& options) {
   if (op.inputs.extra_keys.kv.present()) {
     p.d_keys[1] = check.split_rows("d_extra_kv", op.d_extra_kv, "d_extra_k_rope", op.d_extra_k_rope,
                                    layout, {p.sets[1].selection.keys});
+  } else {
+    check.unused("d_extra_kv and d_extra_k_rope", {op.d_extra_kv, op.d_extra_k_rope},
+                 "without extra_keys");
   }
-  if (p.sinks) p.d_sinks = check_sinks(check, "d_sinks", op.d_sinks, p.heads);
+  if (p.sinks) {
+    p.d_sinks = check_sinks(check, "d_sinks", op.d_sinks, p.heads);
+  } else {
+    check.unused("d_sinks", {op.d_sinks}, "without sinks");
+  }
   p.delta = optional_statistic(check, "delta", op.delta, p);
   p.probabilities[0] =
       check_probabilities(check, "probabilities", op.probabilities, p.sets[0].selection);

@@ -17,6 +17,21 @@ TEST(TensorView, IsRowMajorWhenContiguous) {
   EXPECT_THROW(TensorView::contiguous(nullptr, DType::kBFloat16, {1, 1, 1, 1, 1}), Error);
 }
 
+// docs/architecture.md quotes this call.
+TEST(Manual, PlansAndRuns) {
+  const Floats queries({1, 1, 1}, {0}), keys({2, 1}, {1, 3}), result({1, 1, 1}), sums({1, 1});
+  const TensorView q = queries.view, kv = keys.view, out = result.view, lse = sums.view;
+  const Options options;
+  std::vector<std::byte> memory(size_t{1} << 24);
+  void* scratch = memory.data();
+  // clang-format off
+  const tercet::SparseAttention op{.inputs = {.q = q, .keys = {.kv = kv}}, .out = out, .lse = lse};
+  const tercet::Plan plan = tercet::plan(op, options);  // checks, picks a backend, sizes the scratch
+  tercet::run(op, {scratch, plan.workspace_bytes}, options);
+  // clang-format on
+  expect_near(result, {2});
+}
+
 // Two queries of zeros, which average two keys.
 class Calling : public testing::Test {
  protected:
@@ -85,6 +100,22 @@ TEST_F(Calling, RefusesBadStrides) {
   expect_refused("kv must have no negative stride, got -2");
 }
 
+TEST_F(Calling, RefusesStridesPastAnyMemory) {
+  op.inputs.keys.kv.strides = {std::numeric_limits<int64_t>::max(), 1};
+  expect_refused("kv must span at most 2^48 elements, got larger strides");
+}
+
+TEST_F(Calling, RefusesATensorThatItWouldIgnore) {
+  const Ints indices({2, 1}, {0, 1});
+  op.inputs.extra_keys.indices = indices.view;
+  expect_refused("the rest of extra_keys must be absent without kv, got int32 [2, 1]");
+}
+
+TEST_F(Calling, StartsNoMoreThreadsThanCouldHelp) {
+  run_on_host(op, {.threads = 1 << 16});
+  expect_near(out, {2, 3, 2, 3});
+}
+
 TEST_F(Calling, RefusesTensorsOnTwoDevices) {
   op.inputs.keys.kv.device = {Device::Kind::kCuda, 1};
   expect_refused("kv must be on cpu, got cuda:1");
@@ -104,6 +135,7 @@ TEST_F(Calling, RefusesABadIndexInTheLastRow) {
 
 TEST_F(Calling, RefusesBadOptions) {
   expect_refused("threads must be from 1 to 65536, got 0", {.threads = 0});
+  expect_refused("backend must be from 0 to 3, got 4", {.backend = Backend{4}});
   expect_refused("backend must be cpu for tensors on the CPU, got cuda",
                  {.backend = Backend::kCuda});
 }
