@@ -1,10 +1,12 @@
 """``tercet train``: learning, resuming and refusing."""
 
 import errno
+import itertools
 import json
 import math
 import os
 import re
+import resource
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 from support.compare import assert_identical
+from support.ranks import fork_server
 from tercet import KeyRanges
 from tercet.cli import main
 from tercet.cli.train import loop
@@ -212,6 +215,45 @@ def test_a_failed_save_keeps_the_old_checkpoint(train, monkeypatch):
     monkeypatch.setattr(os, "fsync", fill_the_disk)
     assert "No space left" in train(*TINY, "--steps", 2, "--checkpoint", "out/run.pt", code=2)
     assert [path.read_bytes() for path in Path("out").iterdir()] == [before]
+
+
+def train_until_killed(args, threads, written_bytes=None, syncs=None):
+    """Dies without any clean-up: in the write that passes this size, or in place of this sync."""
+    torch.set_num_threads(threads)
+    if written_bytes is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the limit would count a captured output
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (written_bytes, written_bytes))
+    else:
+        count = itertools.count(1)
+        os.fsync = lambda _: next(count) == syncs and os.kill(os.getpid(), signal.SIGKILL)
+    main(["train", *map(str, args)])
+
+
+def test_a_run_killed_while_it_saves_resumes_from_a_whole_checkpoint(train):
+    path, args = Path("out/run.pt"), (*TINY, "--checkpoint", "out/run.pt")
+    train(*TINY, "--steps", 3, "--checkpoint", "whole.pt")
+    train(*args, "--steps", 1)
+    size = path.stat().st_size
+    deaths = [
+        ({"written_bytes": 100}, signal.SIGXFSZ, 1),
+        ({"written_bytes": size // 2}, signal.SIGXFSZ, 1),
+        ({"written_bytes": size - 100}, signal.SIGXFSZ, 1),
+        ({"syncs": 1}, signal.SIGKILL, 1),  # the file's, before the rename
+        ({"syncs": 2}, signal.SIGKILL, 2),  # the folder's, after it
+    ]
+    for moment, cause, saved_step in deaths:
+        arguments = (*args, "--steps", 2), torch.get_num_threads()
+        process = fork_server().Process(target=train_until_killed, args=arguments, kwargs=moment)
+        process.start()
+        process.join()
+        assert process.exitcode == -cause
+        assert torch.load(path, weights_only=True)["step"] == saved_step
+        # Each run removes what the one before it left.
+        assert len(list(path.parent.glob(".*"))) == (saved_step == 1)
+    assert "resumed at step 2" in train(*args, "--steps", 3)
+    assert_same_checkpoint(path, "whole.pt")
 
 
 def test_divergence_keeps_the_last_periodic_checkpoint(train, monkeypatch):

@@ -1,6 +1,8 @@
 """Writes a user's file atomically, so that a crash leaves the old contents or the new."""
 
+import hashlib
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,13 +13,20 @@ from tercet.cli.errors import UserError
 
 
 def check_writable(path: Path) -> None:
-    """Makes the file's folder, and fails now if :func:`replacing` would fail later."""
+    """Makes the file's folder, and fails now if :func:`replacing` would fail later.
+
+    It also removes what a process that was killed while writing this file left behind.
+    """
     with _reported(path):
         if path.exists() and not path.is_file():
             raise UserError(f"cannot write {path}: it is not a regular file")
-        folder = _target(path).parent
+        target = _target(path)
+        folder = target.parent
         with suppress(FileExistsError):  # a file in its place gives a clearer error below
             folder.mkdir(parents=True)
+        for leftover in folder.glob(_partial(target, "*").name):
+            with suppress(OSError):
+                leftover.unlink()
         tempfile.TemporaryFile(dir=folder).close()
 
 
@@ -25,7 +34,7 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of ``path`` if the block ends without an exception."""
     target = _target(path)
-    partial = target.with_name(f".tercet-{os.getpid()}.partial")
+    partial = _partial(target, secrets.token_hex(4))  # containers may share a process id
     try:
         with _reported(path):
             with partial.open("wb") as file:
@@ -42,6 +51,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _partial(target: Path, writer: str) -> Path:
+    """Where a file is until it is whole. Its own name may be too long to add to."""
+    digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]
+    return target.with_name(f".tercet-{digest}-{writer}.partial")
 
 
 def _target(path: Path) -> Path:
