@@ -1,6 +1,7 @@
 """``tercet bench --markdown`` and ``--merge``, over the files of several runs."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -62,3 +63,24 @@ def test_overlap_is_reported(save, capsys):
     path = save("1", "2.1", Ceilings("card", 7, 4), 1, "forward-indexed", overlap=0.8)
     assert main(["bench", "--markdown", path]) == 0
     assert "- forward-indexed: neighbouring queries share 80%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"seconds": 1', '"seconds": NaN', "/results/0/measurements/0/seconds cannot be NaN"),
+        ('"seconds": 1', '"seconds": "1"', 'seconds cannot be "1"'),
+        ('"seconds": 1', '"seconds": -1', "seconds cannot be -1"),
+        ('"seconds"', '"secs"', "secs cannot be 1"),
+        ('"ok"', '"OK"', 'status cannot be "OK"'),
+        ('"kl"', "null", "title cannot be null"),
+        ('"shape": "",', "", "'shape'"),
+        ('"flops_per_second": 7', '"flops_per_second": 0', "a ceiling of card is 0"),
+        ('"measurements": [', '"measurements": [,', "line 23"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_place(files, capsys, old, new, cause):
+    path = Path(files[0])
+    path.write_text(path.read_text().replace(old, new, 1))
+    assert main(["bench", "--markdown", files[0]]) == 2
+    assert cause in capsys.readouterr().err
