@@ -1,13 +1,20 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(tercet_tests ${sources})
-target_include_directories(tercet_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(tercet_tests PRIVATE
-  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TERCET_STRICT}>:-Werror>)
-target_link_libraries(tercet_tests PRIVATE tercet::tercet GTest::gtest_main)
-gtest_discover_tests(tercet_tests DISCOVERY_MODE PRE_TEST)
+function(tercet_test_program name pattern)
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TERCET_STRICT}>:-Werror>)
+  target_link_libraries(${name} PRIVATE tercet::tercet GTest::gtest_main)
+  # Tests ask for more threads than there may be cores, where spinning ones starve the others.
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endfunction()
+
+tercet_test_program(tercet_tests *_test.cpp)
+tercet_test_program(tercet_fuzz fuzz/*.cpp)
+target_compile_options(tercet_fuzz PRIVATE -Og) # it takes longer to optimise than to run
 
 add_test(NAME Package.ServesAnotherProject
   COMMAND ${CMAKE_COMMAND}
