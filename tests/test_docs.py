@@ -1,30 +1,86 @@
-"""The manual's Python samples run as written, and its links lead somewhere."""
+"""The manual's samples run as written, and its links, names and commands lead somewhere."""
 
+import pkgutil
 import re
-from pathlib import Path
+import shlex
 
 import pytest
 
 import tercet
+from support.manual import PAGES, ROOT, blocks, page_name, prose
+from tercet import cli
+from tercet.cli.bench.cases import select
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def samples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+every_page = pytest.mark.parametrize("page", PAGES, ids=page_name)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda p: p.name)
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=page_name)
+
+
+def quoted(page):
+    """What the page sets as code within its sentences."""
+    return [" ".join(text.split()) for text in re.findall(r"`([^`]+)`", prose(page))]
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [re.sub(r"^torchrun .* -m ", "", line) for line in lines + quoted(page)]
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pages_with("python")
 def test_samples_run(page):
     names = {}
     with tercet.record_backends() as plans:
-        for sample in samples(page):
+        for sample in blocks(page, "python"):
             exec(sample, names)
     assert any(plan.operator.endswith("_backward") for plan in plans)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pages_with("cpp")
+def test_cpp_samples_quote_the_tests(page):
+    files = [path for path in (ROOT / "tests").rglob("*") if path.suffix in (".cpp", ".h")]
+    compiled = " ".join(word for path in files for word in path.read_text().split())
+    assert [text for text in blocks(page, "cpp") if " ".join(text.split()) not in compiled] == []
+
+
+@every_page
 def test_links_exist(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target
+
+
+def test_every_page_is_linked():
+    links = [(page, re.findall(r"\]\(([^)#]+\.md)", prose(page))) for page in PAGES]
+    linked = {(page.parent / name).resolve() for page, names in links for name in names}
+    assert [page for page in PAGES[1:] if page.resolve() not in linked] == []
+
+
+@every_page
+def test_names_and_paths_exist(page):
+    for text in quoted(page):
+        if name := re.match(r"tercet(\.\w+)+", text):
+            pkgutil.resolve_name(name[0])
+        elif re.fullmatch(r"(include|src|python|tests|docs)/[\w/.-]+", text):
+            assert (ROOT / text).exists()
+
+
+@every_page
+def test_commands_exist(page):
+    targets = re.findall(r"^#   make (\S+)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for command in commands(page):
+        if command.startswith("make "):
+            assert command.split()[1] in targets
+        elif command.startswith("tercet ") and "--help" not in command:
+            args = cli._parse(shlex.split(command, comments=True)[1:])
+            if args.command == "bench" and args.names:
+                assert select(args.names)
