@@ -66,6 +66,9 @@ endfunction()
 add_library(tercet SHARED)
 add_library(tercet::tercet ALIAS tercet)
 tercet_link_parts(tercet)
+# Operators are structs, to which a minor release may add fields: the API stays, the ABI does not.
+set_target_properties(tercet PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(tercet PUBLIC cxx_std_20)
 target_include_directories(tercet PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

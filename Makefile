@@ -1,14 +1,16 @@
 # Every target sets up what it needs, in .venv and build/, and rebuilds what has changed.
 #
-#   make train      train a small model       ARGS='--help' shows the options
-#   make test       run every test            ARGS go to pytest
-#   make test-mindspore                       see docs/mindspore.md
-#   make bench      check and time operators  ARGS='--list' shows the cases
-#   make install    build, and put the tercet command in .venv/bin
-#   make lint       run the formatters' checks, the linters and mypy
-#   make sanitize   run small GPU cases under compute-sanitizer
-#   make emulate    run them on the CPU       see docs/emulator.md
-#   make clean      remove what was built, but keep .venv
+#   make train           train a small model       ARGS='--help' shows the options
+#   make test            run every test            ARGS go to pytest
+#   make bench           check and time operators  ARGS='--list' shows the cases
+#   make install         build, and put the tercet command in .venv/bin
+#   make lint            run the formatters' checks, the linters and mypy
+#   make sanitize        run small GPU cases under compute-sanitizer
+#   make emulate         run them on the CPU       see docs/emulator.md
+#   make fuzz            call every operator on hostile arguments, under ASan and UBSan
+#   make test-install    try the wheel, the sdist and the git URL in fresh environments
+#   make test-mindspore  see docs/mindspore.md
+#   make clean           remove what was built, but keep .venv
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -22,15 +24,22 @@ TERCET_STRICT ?= OFF
 TERCET_CPU_LEVEL ?= x86-64-v3
 OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_EMULATOR TERCET_STRICT TERCET_CPU_LEVEL
 
+# The calls of each operator in `make fuzz`.
+TERCET_FUZZ_TRIALS ?= 10000
+SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --disable-pip-version-check
 CUDA_ROOT = $(shell sed -n 's/^TERCET_CUDA_ROOT:INTERNAL=//p' $(BUILD)/CMakeCache.txt)
 CPP_TESTS = $(shell test -f $(BUILD)/CTestTestfile.cmake && echo found)
 UNBUILT = $(if $(CPP_TESTS),$(if $(wildcard $(BUILD)/tests/emulator),,tests/emulator/%),tests/%)
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=NOTICE \
+  -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN))/ninja" -DPython_EXECUTABLE="$(abspath $(BIN))/python"
 sources = $(shell find include src tests $(wildcard examples) -name '*.$(1)')
 TIDY = xargs -P $(shell nproc) -I {} $(BIN)/clang-tidy --quiet {}
 
-.PHONY: install train test test-mindspore bench lint sanitize emulate clean configure
+.PHONY: install train test bench lint sanitize emulate fuzz test-install test-mindspore clean \
+  configure
 .NOTPARALLEL: # two pips must not share an environment; Ninja still uses every core
 
 install: configure
@@ -63,6 +72,20 @@ emulate: $(VENV)/.test install
 	install $(BUILD)/tests/emulator/libtercet_emulated.so tests/emulator/
 	TERCET_EMULATE=1 $(BIN)/python -m pytest $(or $(ARGS),-m 'sanitize and gpu')
 
+# Without NDEBUG, so that Eigen checks its sizes too. An abort makes the test name its seed.
+fuzz: $(VENV)/.build
+	$(CONFIGURE) -B build/fuzz -DTERCET_CUDA=OFF -DTERCET_TESTS=ON -DCMAKE_BUILD_TYPE=Fuzz \
+	  -DTERCET_CPU_LEVEL=$(TERCET_CPU_LEVEL) \
+	  -DCMAKE_CXX_FLAGS_FUZZ='-Og -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)'
+	$(BIN)/cmake --build build/fuzz --target tercet_fuzz
+	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
+	  OMP_WAIT_POLICY=passive TERCET_FUZZ_TRIALS=$(TERCET_FUZZ_TRIALS) \
+	  build/fuzz/tests/cpp/tercet_fuzz $(ARGS)
+
+# It needs no build of its own, and so leaves out tests/conftest.py.
+test-install: $(VENV)/.test-install
+	$(BIN)/python -m pytest --confcutdir tests/install tests/install $(ARGS)
+
 # clang-tidy sees headers through the files that include them. It borrows the compiler's omp.h, and
 # cannot read nvcc's flags.
 lint: $(VENV)/.lint configure
@@ -80,11 +103,10 @@ lint: $(VENV)/.lint configure
 	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl -include .ci/tidy.cuh)
 
 clean:
-	rm -rf $(BUILD) build/python dist python/tercet/*.so tests/emulator/*.so
+	rm -rf $(BUILD) build/fuzz build/python dist python/tercet/*.so tests/emulator/*.so
 
 configure: $(VENV)/.package
-	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DTERCET_PYTHON=ON \
-	  -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN))/ninja" -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
+	$(CONFIGURE) -B $(BUILD) -DTERCET_PYTHON=ON \
 	  $(foreach option,$(OPTIONS),-D$(option)=$($(option)))
 
 # The Python half and its dependencies; `install` puts the compiled half beside it. With no file
@@ -93,7 +115,7 @@ $(VENV)/.package: $(VENV)/.build
 	$(PIP) --no-build-isolation -C wheel.cmake=false -C 'wheel.exclude=*' --editable .
 	@touch $@
 
-$(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+$(addprefix $(VENV)/.,build test test-install lint): $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(PIP) --group $*
 	@touch $@
 

@@ -5,7 +5,12 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "Tercet needs nvcc 12.8 or later, but ${CMAKE_CUDA_COMPILER} is "
+    "${CMAKE_CUDA_COMPILER_VERSION}. Name another in CUDACXX, or set TERCET_CUDA=OFF for the CPU "
+    "backend alone.")
+endif()
+find_package(CUDAToolkit REQUIRED)
 set(TERCET_CUDA_ROOT "${CUDAToolkit_BIN_DIR}/.." CACHE INTERNAL "The toolkit, for clang-tidy")
 
 target_link_libraries(tercet_internal INTERFACE CUDA::cudart_static)

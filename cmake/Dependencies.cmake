@@ -25,6 +25,14 @@ if(TERCET_PYTHON)
   find_package(tvm_ffi CONFIG REQUIRED)
 endif()
 
+# NVIDIA's installers leave nvcc off PATH, where alone CMake would look.
+if(NOT DEFINED ENV{CUDACXX})
+  find_program(nvcc nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  if(nvcc)
+    set(ENV{CUDACXX} ${nvcc})
+  endif()
+endif()
+
 if(TERCET_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
