@@ -70,15 +70,11 @@ Call prepare(const CausalConvBackward& op, const Options& options) {
   }
   p.d_x = check_tokens(check, "d_x", op.d_x, p);
   p.d_weight = check_weight(check, "d_weight", op.d_weight, p);
-  if (op.inputs.bias.present()) {
+  if (check.has_gradient("bias", op.inputs.bias, op.d_bias)) {
     p.d_bias = check_bias(check, "d_bias", op.d_bias, p);
-  } else {
-    check.unused("d_bias", {op.d_bias}, "without bias");
   }
-  if (op.inputs.initial_state.present()) {
+  if (check.has_gradient("initial_state", op.inputs.initial_state, op.d_initial_state)) {
     p.d_initial = check_state(check, "d_initial_state", op.d_initial_state, p);
-  } else {
-    check.unused("d_initial_state", {op.d_initial_state}, "without initial_state");
   }
   return {std::move(check),
           p,

@@ -107,7 +107,9 @@ Call prepare(const CompressKvBackward& op, const Options& options) {
   p.d_out = check_keys(check, "d_out", op.d_out, p);
   p.d_x = check_tokens(check, "d_x", op.d_x, p);
   p.d_logits = check_tokens(check, "d_logits", op.d_logits, p);
-  if (p.bias) p.d_bias = check_bias(check, "d_bias", op.d_bias, p);
+  if (check.has_gradient("bias", op.inputs.bias, op.d_bias)) {
+    p.d_bias = check_bias(check, "d_bias", op.d_bias, p);
+  }
   return {
       std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
 }

@@ -160,6 +160,14 @@ void Checker::unused(std::string_view name, std::initializer_list<TensorView> vi
   }
 }
 
+bool Checker::has_gradient(std::string_view name, const TensorView& input,
+                           const TensorView& gradient) const {
+  if (!input.present() && gradient.present()) {
+    unused("d_" + std::string(name), {gradient}, "without " + std::string(name));
+  }
+  return input.present();
+}
+
 void Checker::tensor(std::string_view name, const TensorView& view, DType dtype,
                      Shape shape) const {
   TensorView wanted{.rank = 0};

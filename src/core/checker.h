@@ -46,6 +46,10 @@ class Checker {
   void unused(std::string_view name, std::initializer_list<TensorView> views,
               std::string_view reason) const;
 
+  // Whether the optional input of this name is given. If not, its gradient is unused.
+  [[nodiscard]] bool has_gradient(std::string_view name, const TensorView& input,
+                                  const TensorView& gradient) const;
+
   // A tensor of exactly this type and shape.
   void tensor(std::string_view name, const TensorView& view, DType dtype, Shape shape) const;
 

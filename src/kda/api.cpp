@@ -192,15 +192,11 @@ Call prepare(const KdaBackward& op, const Options& options) {
   p.dv = value_rows(check, p, "d_v", op.d_v);
   p.dg = gate_rows(check, p, "d_g", op.d_g);
   p.d_beta = beta_rows(check, p, "d_beta", op.d_beta);
-  if (p.a_log) {
+  if (check.has_gradient("a_log", op.inputs.a_log, op.d_a_log)) {
     p.d_a_log = check_parameter(check, "d_a_log", op.d_a_log, p.heads);
-  } else {
-    check.unused("d_a_log", {op.d_a_log}, "without a_log");
   }
-  if (p.dt_bias) {
+  if (check.has_gradient("dt_bias", op.inputs.dt_bias, op.d_dt_bias)) {
     p.d_dt_bias = check_parameter(check, "d_dt_bias", op.d_dt_bias, int64_t{p.heads} * p.key_width);
-  } else {
-    check.unused("d_dt_bias", {op.d_dt_bias}, "without dt_bias");
   }
   p.d_initial = optional_states(check, p, "d_initial_state", op.d_initial_state, Use::kWritten);
   p.saved = optional_saved(check, p, op.saved);

@@ -223,10 +223,8 @@ Call prepare(const MhcPreBackward& op, const Options& options) {
   } else {
     check.unused("d_previous", {d.h_out, d.h_post, d.h_res}, "without a previous branch");
   }
-  if (op.inputs.pre_mix.present()) {
+  if (check.has_gradient("pre_mix", op.inputs.pre_mix, op.d_pre_mix)) {
     p.d_pre_mix = check.weights("d_pre_mix", op.d_pre_mix, n);
-  } else {
-    check.unused("d_pre_mix", {op.d_pre_mix}, "without pre_mix");
   }
   p.d_phi = check.floats("d_phi", op.d_phi, {p.rows(), p.columns()});
   p.d_alpha = check.floats("d_alpha", op.d_alpha, {p.parts()});

@@ -73,13 +73,15 @@ Call prepare(const NormRopeBackward& op, const Options& options) {
   BackwardParams p{check_inputs(check, op.inputs)};
   p.d_out = check_heads(check, "d_out", op.d_out, p);
   p.d_x = check_heads(check, "d_x", op.d_x, p);
+  if (check.has_gradient("weight", op.inputs.weight, op.d_weight)) {
+    p.d_weight = check_weight(check, "d_weight", op.d_weight, p);
+  }
   if (!p.normalize) {  // the gradient of a turn is the opposite turn
     ForwardParams opposite{p, p.d_x};
     opposite.x = p.d_out;
     opposite.direction = -p.direction;
     return forward(std::move(check), opposite);
   }
-  if (p.weight) p.d_weight = check_weight(check, "d_weight", op.d_weight, p);
   return {
       std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
 }

@@ -92,10 +92,8 @@ Call prepare(const SparseAttentionBackward& op, const Options& options) {
     check.unused("d_extra_kv and d_extra_k_rope", {op.d_extra_kv, op.d_extra_k_rope},
                  "without extra_keys");
   }
-  if (p.sinks) {
+  if (check.has_gradient("sinks", op.inputs.sinks, op.d_sinks)) {
     p.d_sinks = check_sinks(check, "d_sinks", op.d_sinks, p.heads);
-  } else {
-    check.unused("d_sinks", {op.d_sinks}, "without sinks");
   }
   p.delta = optional_statistic(check, "delta", op.delta, p);
   p.probabilities[0] =

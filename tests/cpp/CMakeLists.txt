@@ -9,11 +9,13 @@ function(tercet_test_program name pattern)
     -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TERCET_STRICT}>:-Werror>)
   target_link_libraries(${name} PRIVATE tercet::tercet GTest::gtest_main)
   # Tests ask for more threads than there may be cores, where spinning ones starve the others.
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endfunction()
 
 tercet_test_program(tercet_tests *_test.cpp)
 tercet_test_program(tercet_fuzz fuzz/*.cpp)
+target_compile_definitions(tercet_fuzz PRIVATE TERCET_HEADERS="${PROJECT_SOURCE_DIR}/include/tercet")
 target_compile_options(tercet_fuzz PRIVATE -Og) # it takes longer to optimise than to run
 
 add_test(NAME Package.ServesAnotherProject

@@ -22,16 +22,6 @@ TERCET_FUZZ(BuildKeyRanges) {
   const int64_t keys = t.integer(0, t.flip() ? 100 : Trial::kMaxSize);
   const int64_t ratio = t.integer(1, t.flip() ? 4 : Trial::kMaxSize);
   const auto within = [](int64_t value) { return std::clamp<int64_t>(value, 1, Trial::kMaxSize); };
-  const auto per_document = [&](int64_t most) {
-    return t.ints({s.documents}, t.values(0, most), t.flip());
-  };
-  // Within the offsets' documents, or within a batch row.
-  const auto lengths = [&](const std::vector<int64_t>& offsets, int64_t limit) {
-    if (!s.cut || offsets.size() < 2) return per_document(limit);
-    std::vector<int64_t> used(offsets.size() - 1);
-    for (size_t i = 0; i < used.size(); ++i) used[i] = t.between(0, offsets[i + 1] - offsets[i]);
-    return t.ints({s.documents}, used, t.flip());
-  };
   const int64_t key_limit = keys == 0 ? 0 : within(keys);
   const auto offsets = t.offsets(s.documents, s.length);
   const auto key_offsets = t.offsets(s.documents, key_limit);
@@ -40,9 +30,9 @@ TERCET_FUZZ(BuildKeyRanges) {
   return {t.ints({s.documents + 1}, offsets, s.cut),
           t.ints({s.documents + 1}, key_offsets, s.cut),
           keys,
-          lengths(offsets, s.length),
-          lengths(key_offsets, key_limit),
-          per_document(within(ratio) - 1),
+          s.lengths(t, offsets, s.length),
+          s.lengths(t, key_offsets, key_limit),
+          t.ints({s.documents}, t.values(0, within(ratio) - 1), t.flip()),
           causal,
           t.integer(0, causal ? t.pick<int64_t>({0, 9, Trial::kMaxSize}) : 0),
           t.integer(0, t.pick<int64_t>({0, 9, Trial::kMaxSize})),

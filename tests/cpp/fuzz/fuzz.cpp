@@ -6,7 +6,10 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <iostream>
+#include <map>
 #include <tuple>
 
 namespace tercet::fuzz {
@@ -94,9 +97,21 @@ Outcome attempt(Recipe recipe, uint64_t seed, char garbage, bool verbose) {
   return outcome;
 }
 
-}  // namespace
+std::map<std::string, Recipe>& recipes() {
+  static std::map<std::string, Recipe> by_operator;
+  return by_operator;
+}
 
-void fuzz(Recipe recipe) {
+std::vector<std::string> operators() {
+  std::vector<std::string> names;
+  for (const auto& entry : recipes()) names.push_back(entry.first);
+  return names;
+}
+
+using Fuzz = testing::TestWithParam<std::string>;
+
+TEST_P(Fuzz, Survives) {
+  const Recipe recipe = recipes().at(GetParam());
   const uint64_t first = setting("TERCET_FUZZ_SEED", 0);
   const uint64_t trials = setting("TERCET_FUZZ_TRIALS", kUsualTrials);
   uint64_t ran = 0, refused = 0;
@@ -122,6 +137,27 @@ void fuzz(Recipe recipe) {
   if (trials >= kUsualTrials) {
     EXPECT_GT(std::min(ran, refused), trials / 5);
   }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Fuzz, testing::ValuesIn(operators()),
+                         [](const auto& test) { return test.param; });
+
+TEST(Recipes, CoverEveryOperator) {
+  constexpr std::string_view kDeclaration = "void run(const ";
+  for (const auto& header : std::filesystem::directory_iterator(TERCET_HEADERS)) {
+    std::ifstream file(header.path());
+    for (std::string line; std::getline(file, line);) {
+      const size_t found = line.find(kDeclaration), start = found + kDeclaration.size();
+      if (found == std::string::npos) continue;
+      EXPECT_TRUE(recipes().contains(line.substr(start, line.find('&') - start))) << line;
+    }
+  }
+}
+
+}  // namespace
+
+bool add_recipe(const char* name, Recipe recipe) noexcept {
+  return recipes().emplace(name, recipe).second;
 }
 
 }  // namespace tercet::fuzz

@@ -27,6 +27,7 @@ struct Call {
 // Draws an operator's arguments.
 using Recipe = Call (*)(Trial&);
 
-void fuzz(Recipe recipe);
+// Makes the test Fuzz.Survives/<name>.
+bool add_recipe(const char* name, Recipe recipe) noexcept;
 
 }  // namespace tercet::fuzz

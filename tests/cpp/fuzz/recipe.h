@@ -1,16 +1,15 @@
 // What the operators' recipes share.
 #pragma once
 
-#include <gtest/gtest.h>
+#include <algorithm>
 
 #include "fuzz.h"
 
-// A test that fuzzes the operator whose valid arguments the following block returns.
-#define TERCET_FUZZ(Operator)                                        \
-  Operator draw_##Operator(Trial& t);                                \
-  TEST(Fuzz, Operator) {                                             \
-    fuzz([](Trial& trial) { return Call(draw_##Operator(trial)); }); \
-  }                                                                  \
+// Fuzzes the operator whose valid arguments the following block returns.
+#define TERCET_FUZZ(Operator)                                           \
+  Operator draw_##Operator(Trial& t);                                   \
+  Call call_##Operator(Trial& t) { return draw_##Operator(t); }         \
+  const bool added_##Operator = add_recipe(#Operator, call_##Operator); \
   Operator draw_##Operator(Trial& t)
 
 namespace tercet::fuzz {
@@ -47,6 +46,16 @@ struct Sequences : Batch {
 
   TensorView offsets(Trial& t) const {
     return t.ints({documents + 1}, t.offsets(documents, length), cut);
+  }
+
+  // Optional counts that stay within the documents of these offsets, or else within `limit`.
+  TensorView lengths(Trial& t, const std::vector<int64_t>& offsets, int64_t limit) const {
+    std::vector<int64_t> used = t.values(0, limit);
+    if (cut && offsets.size() > 1) {
+      used.resize(offsets.size() - 1);
+      for (size_t i = 0; i < used.size(); ++i) used[i] = t.between(0, offsets[i + 1] - offsets[i]);
+    }
+    return t.ints({documents}, used, t.flip());
   }
 
   bool cut;
