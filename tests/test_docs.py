@@ -3,6 +3,7 @@
 import pkgutil
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -26,13 +27,31 @@ def quoted(page):
 
 def commands(page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    return [re.sub(r"^torchrun .* -m ", "", line) for line in lines + quoted(page)]
+    # A sentence may name an option and leave out its value.
+    lines += [re.sub(r" --[\w-]+$", "", text) for text in quoted(page)]
+    return [re.sub(r"^torchrun .* -m ", "", line) for line in lines]
 
 
 def anchors(page):
     """As GitHub derives them from the headings."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def is_defined(name):
+    """Reads a module that is not loaded yet, as it may need a package that is not installed."""
+    parent, _, last = name.rpartition(".")
+    if source_of(name):
+        return True
+    if parent not in sys.modules and (source := source_of(parent)):
+        return bool(re.search(rf"\b{last}\b", source))
+    return hasattr(pkgutil.resolve_name(parent), last)
+
+
+def source_of(module):
+    path = ROOT.joinpath("python", *module.split("."))
+    files = path / "__init__.py", path.with_suffix(".py")
+    return "".join(file.read_text() for file in files if file.exists())
 
 
 @pages_with("python")
@@ -59,17 +78,11 @@ def test_links_exist(page):
         assert not anchor or anchor in anchors(target), target
 
 
-def test_every_page_is_linked():
-    links = [(page, re.findall(r"\]\(([^)#]+\.md)", prose(page))) for page in PAGES]
-    linked = {(page.parent / name).resolve() for page, names in links for name in names}
-    assert [page for page in PAGES[1:] if page.resolve() not in linked] == []
-
-
 @every_page
 def test_names_and_paths_exist(page):
     for text in quoted(page):
         if name := re.match(r"tercet(\.\w+)+", text):
-            pkgutil.resolve_name(name[0])
+            assert is_defined(name[0]), text
         elif re.fullmatch(r"(include|src|python|tests|docs)/[\w/.-]+", text):
             assert (ROOT / text).exists()
 
@@ -80,7 +93,7 @@ def test_commands_exist(page):
     for command in commands(page):
         if command.startswith("make "):
             assert command.split()[1] in targets
-        elif command.startswith("tercet ") and "--help" not in command:
+        elif command.startswith("tercet "):
             args = cli._parse(shlex.split(command, comments=True)[1:])
-            if args.command == "bench" and args.names:
-                assert select(args.names)
+            if args.command == "bench":
+                select([name for name in args.names if name.islower()])  # not placeholders

@@ -76,7 +76,7 @@ def test_overlap_is_reported(save, capsys):
         ('"kl"', "null", "title cannot be null"),
         ('"shape": "",', "", "'shape'"),
         ('"flops_per_second": 7', '"flops_per_second": 0', "a ceiling of card is 0"),
-        ('"measurements": [', '"measurements": [,', "line 23"),
+        ('"measurements": [', '"measurements": [,', "line 22"),
     ],
 )
 def test_a_damaged_file_is_refused_with_the_place(files, capsys, old, new, cause):

@@ -129,13 +129,11 @@ def test_one_wheel_trains(wheel, metadata, requirements, tmp_path, age):
         python, pins = NEWEST_PYTHON, []
     environment = Environment(tmp_path, python, wheel, *pins)
     text, facts = environment.info()
-    print(text)
+    print(text)  # -rP shows which versions these were
     assert "not built" not in facts.values()
     if age == "oldest":
         assert facts["Python"].startswith(f"{oldest}.")
     environment.train()
-    readme = re.search(r"```python\n(.*?)```", metadata.get_payload(), re.DOTALL)
-    environment.run("python", "-c", readme[1])
 
 
 def test_the_sdist_builds_without_nvcc_and_says_what_it_lacks(

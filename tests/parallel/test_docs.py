@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import tercet
-from support.manual import PAGES, blocks, page_name, needs_torchrun
+from support.manual import PAGES, blocks, needs_torchrun, page_name
 from support.ranks import WORLD_SIZE
 
 
