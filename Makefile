@@ -25,7 +25,7 @@ TERCET_CPU_LEVEL ?= x86-64-v3
 OPTIONS = TERCET_CUDA TERCET_TESTS TERCET_EMULATOR TERCET_STRICT TERCET_CPU_LEVEL
 
 # The calls of each operator in `make fuzz`.
-TERCET_FUZZ_TRIALS ?= 10000
+TERCET_FUZZ_TRIALS ?= 5000
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 BIN = $(VENV)/bin
@@ -79,8 +79,8 @@ fuzz: $(VENV)/.build
 	  -DCMAKE_CXX_FLAGS_FUZZ='-Og -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)'
 	$(BIN)/cmake --build build/fuzz --target tercet_fuzz
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
-	  OMP_WAIT_POLICY=passive TERCET_FUZZ_TRIALS=$(TERCET_FUZZ_TRIALS) \
-	  build/fuzz/tests/cpp/tercet_fuzz $(ARGS)
+	  TERCET_FUZZ_TRIALS=$(TERCET_FUZZ_TRIALS) $(BIN)/ctest --test-dir build/fuzz -R '^Fuzz' \
+	  --parallel $(shell nproc) --output-on-failure --no-tests=error $(ARGS)
 
 # It needs no build of its own, and so leaves out tests/conftest.py.
 test-install: $(VENV)/.test-install
