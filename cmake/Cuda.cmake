@@ -10,6 +10,9 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
     "${CMAKE_CUDA_COMPILER_VERSION}. Name another in CUDACXX, or set TERCET_CUDA=OFF for the CPU "
     "backend alone.")
 endif()
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # such as Debian 12's, which does not know that nvcc has C++20
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 find_package(CUDAToolkit REQUIRED)
 set(TERCET_CUDA_ROOT "${CUDAToolkit_BIN_DIR}/.." CACHE INTERNAL "The toolkit, for clang-tidy")
 
