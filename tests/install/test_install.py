@@ -1,7 +1,7 @@
 """Installs Tercet as a stranger would, into fresh environments outside the checkout.
 
-``make test-install`` runs this. It needs a package index, and compiles everything three times, or
-less with ccache. uv finds or fetches the Pythons, unless ``TERCET_OLDEST_PYTHON`` and
+``make test-install`` runs this. It needs a package index and nvcc, and compiles the GPU backends
+once and the rest three times. uv finds or fetches the Pythons, unless ``TERCET_OLDEST_PYTHON`` and
 ``TERCET_NEWEST_PYTHON`` name them.
 """
 
@@ -31,7 +31,10 @@ def run(*command, cwd=ROOT, **variables):
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    if done.returncode:
+        pytest.fail(
+            f"{command} ended with {done.returncode}\n{done.stdout}{done.stderr}", pytrace=False
+        )
     return done.stdout
 
 
@@ -150,6 +153,6 @@ def test_the_sdist_builds_without_nvcc_and_says_what_it_lacks(
 def test_the_last_commit_installs_from_a_git_url(requirements, building, tmp_path):
     url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}"
     environment = Environment(tmp_path, NEWEST_PYTHON, "pip", *requirements)
-    environment.run("pip", "install", "--no-cache-dir", url, **building)
-    assert "not built" not in environment.info()[1].values()
+    environment.run("pip", "install", "--no-cache-dir", url, TERCET_CUDA="OFF", **building)
+    assert environment.info()[1]["cuda"] == "not built"
     environment.train()
