@@ -17,13 +17,13 @@ constexpr int64_t kSpareFloats = int64_t{1} << 27;
 // With this many batch rows for each thread, whole rows balance well enough.
 constexpr int kRowsPerThread = 4;
 
-constexpr auto kSlots = [] {
+}  // namespace
+
+constexpr std::array<int, kChunkKeys> KeyGradient::kInOrder = [] {
   std::array<int, kChunkKeys> slots{};
   std::iota(slots.begin(), slots.end(), 0);
   return slots;
 }();
-
-}  // namespace
 
 Partition::Partition(const Launch& launch, Tokens queries, int64_t key_floats)
     : batch(queries.batch) {
@@ -49,21 +49,24 @@ KeyGradient::KeyGradient(Launch& launch, const Partition& partition, int keys, c
                [&](int64_t row) { std::fill_n(sums_ + row * stride_, stride_, 0.0F); });
 }
 
+int64_t KeyGradient::copy_of(Part part) const {
+  return int64_t{part.batch} * partition_.copies + part.first % partition_.copies;
+}
+
 Panel KeyGradient::copy(int64_t index) const {
   return {sums_ + index * keys_ * stride_, keys_, d_k_.widths.total(), stride_};
 }
 
 void KeyGradient::add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel spare) const {
-  const int64_t index = int64_t{part.batch} * partition_.copies + part.first % partition_.copies;
-  const Panel sums = copy(index);
-  if (partition_.parts == partition_.copies) return scatter_product(a, b, sums, chunk.keys.data());
+  add(part, chunk, spare, [&](Panel sums, const int* rows) { scatter_product(a, b, sums, rows); });
+}
 
-  // The product stays outside the lock.
-  spare.clear();
-  scatter_product(a, b, spare, kSlots.data());
+void KeyGradient::add_under_lock(Part part, const KeyChunk& chunk, Panel terms) const {
+  const int64_t index = copy_of(part);
+  const Panel sums = copy(index);
   const std::atomic_ref<int> lock(locks_[index]);
   while (lock.exchange(1, std::memory_order_acquire)) std::this_thread::yield();
-  for (int i = 0; i < chunk.size(); ++i) sums.row(chunk.keys[i]) += spare.row(i);
+  for (int i = 0; i < chunk.size(); ++i) sums.row(chunk.keys[i]) += terms.row(i);
   lock.store(0, std::memory_order_release);
 }
 

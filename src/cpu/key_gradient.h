@@ -36,13 +36,27 @@ class KeyGradient {
   // Takes the copies and, unless planning, zeroes them.
   KeyGradient(Launch& launch, const Partition& partition, int keys, const Operand& d_k);
 
-  // d_k[chunk.keys] += a^T b. `spare` has room for a chunk of keys.
+  // `write(sums, rows)` adds the term of the chunk's key i to `sums[rows[i]]`. `spare` has room for
+  // a chunk of keys.
+  template <class Write>
+  void add(Part part, const KeyChunk& chunk, Panel spare, Write write) const {
+    if (partition_.parts == partition_.copies) return write(copy(copy_of(part)), chunk.keys.data());
+    spare.clear();
+    write(spare, kInOrder.data());
+    add_under_lock(part, chunk, spare);
+  }
+
+  // d_k[chunk.keys] += a^T b
   void add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel spare) const;
 
   void store(const Launch& launch) const;
 
  private:
+  static const std::array<int, kChunkKeys> kInOrder;
+
+  [[nodiscard]] int64_t copy_of(Part part) const;
   [[nodiscard]] Panel copy(int64_t index) const;
+  void add_under_lock(Part part, const KeyChunk& chunk, Panel terms) const;
 
   Partition partition_;
   int keys_;

@@ -4,10 +4,6 @@
 //               tree of shuffles folds the accumulators into one vector of results.
 //   outer tile  4 or 6 rows of a by a few vectors of b's columns. Elements of a are broadcast, so a
 //               may be transposed for free. An epilogue takes the finished tile.
-//
-// Every kernel is written once, on the compiler's vector types, and is inlined into one function
-// for the build's CPU level and one for AVX-512. All of it has internal linkage, so the linker
-// cannot hand AVX-512 code to another caller.
 #include "cpu/products.h"
 
 #include <algorithm>
@@ -15,47 +11,10 @@
 #include <type_traits>
 #include <utility>
 
-#define TERCET_INLINE __attribute__((always_inline))
-#define TERCET_UNROLL _Pragma("GCC unroll 16")
+#include "cpu/levels.h"
 
 namespace tercet::cpu {
 namespace {
-
-template <int kLaneCount, int kTileSums>
-struct Level {
-  static constexpr int kLanes = kLaneCount;
-  static constexpr int kSums = kTileSums;  // vectors in an outer tile
-  typedef float Lanes __attribute__((vector_size(4 * kLanes), may_alias));  // NOLINT: needs typedef
-  typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));           // NOLINT: as Lanes
-
-  TERCET_INLINE static Lanes& at(float* data) { return *reinterpret_cast<Lanes*>(data); }
-  TERCET_INLINE static const Lanes& at(const float* data) {
-    return *reinterpret_cast<const Lanes*>(data);
-  }
-};
-
-#ifdef __AVX__
-using BuildLevel = Level<8, 12>;
-#else
-using BuildLevel = Level<4, 8>;
-#endif
-
-#if defined(__x86_64__) && !defined(TERCET_NO_AVX512)
-template <class Kernel>
-__attribute__((target("avx512f"))) void run_avx512(Kernel kernel) {
-  kernel(Level<16, 24>{});
-}
-#endif
-
-template <class Kernel>
-void run(Kernel kernel) {
-#if defined(__x86_64__) && !defined(TERCET_NO_AVX512)
-  if (__builtin_cpu_supports("avx512f")) return run_avx512(kernel);
-#endif
-  kernel(BuildLevel{});
-}
-
-TERCET_INLINE inline void prefetch_to_l2(const float* line) { __builtin_prefetch(line, 0, 2); }
 
 // Leaves the total of sums[i] in lane i of sums[0].
 template <class L, int kHalf = L::kLanes / 2, int... kLane>
@@ -191,6 +150,17 @@ TERCET_INLINE inline void outer_tiles(Left a, Right b, Locate c, Finish finish, 
   if constexpr (kVectors > 1) outer_tiles<L, kRows, kVectors - 1>(a, b, c, finish, column);
 }
 
+// Covers kRows rows of a with tiles from `column` on. Those rows stay in cache while b streams by.
+template <class L, int kRows, int kVectors = L::kSums / kRows, class Left, class Right,
+          class Locate, class Finish>
+TERCET_INLINE inline void row_of_tiles(Left a, Right b, Locate c, Finish finish, int row,
+                                       int column = 0) {
+  for (; column + (kVectors - 1) * L::kLanes < b.columns; column += kVectors * L::kLanes) {
+    outer_tile<L, kRows, kVectors>(a, b, c, finish, row, column);
+  }
+  if constexpr (kVectors > 1) row_of_tiles<L, kRows, kVectors - 1>(a, b, c, finish, row, column);
+}
+
 constexpr auto kSet = [](auto& to, const auto& sum, int /*row*/) TERCET_INLINE { to = sum; };
 constexpr auto kAdd = [](auto& to, const auto& sum, int /*row*/) TERCET_INLINE { to += sum; };
 
@@ -212,6 +182,12 @@ TERCET_INLINE inline void flip(typename L::Lanes* rows,
 
 }  // namespace
 
+int vector_lanes() {
+  int lanes = 0;
+  run([&]<class L>(L) TERCET_INLINE { lanes = L::kLanes; });
+  return lanes;
+}
+
 void multiply_transposed(Panel a, RowList b, Panel c) {
   run([=]<class L>(L) TERCET_INLINE {
     constexpr int kColumns = L::kLanes / kTileRows;
@@ -226,20 +202,41 @@ void multiply(RowList a, Panel b, Panel c) {
   run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, kTallRows>(a, b, locate, kSet); });
 }
 
+// Listed rows crowd into a few sets of L1, so a slice of b that many tiles read is copied first.
 void add_product(Panel a, RowList b, Panel c) {
-  const auto locate = [c](int row) { return c[row]; };
-  run([=]<class L>(L) TERCET_INLINE { outer_tiles<L>(a, b, locate, kAdd); });
+  constexpr int kManyRows = 64, kMaxDepth = 96;
+  run([=]<class L>(L) TERCET_INLINE {
+    constexpr int kVectors = L::kSums / kTileRows, kWidth = kVectors * L::kLanes;
+    int column = 0;
+    if (a.rows >= kManyRows && b.rows <= kMaxDepth) {
+      typename L::Lanes copy[kMaxDepth][kVectors];
+      const Panel slice{reinterpret_cast<float*>(copy), b.rows, kWidth, kWidth};
+      for (; column + kWidth <= b.columns; column += kWidth) {
+        for (int k = 0; k < b.rows; ++k) {
+          TERCET_UNROLL
+          for (int j = 0; j < kVectors; ++j) copy[k][j] = L::at(b[k] + column + j * L::kLanes);
+        }
+        const auto locate = [c, column](int row) { return c[row] + column; };
+        for (int row = 0; row < a.rows; row += kTileRows) {
+          outer_tile<L, kTileRows, kVectors>(a, slice, locate, kAdd, row, 0);
+        }
+      }
+    }
+    outer_tiles<L>(a, b, [c](int row) { return c[row]; }, kAdd, column);
+  });
 }
 
+// The rows of c are cold, so each is visited once, from end to end.
 void scatter_product(Panel a, Panel b, Panel c, const int* rows) {
-  constexpr int kDeep = 128;  // from this many rows on, a slice of b leaves L1
   const Transposed left{a.data, a.columns, a.stride};
   const auto locate = [c, rows](int row) { return c[rows[row]]; };
-  if (b.rows < kDeep) {
-    run([=]<class L>(L) TERCET_INLINE { outer_tiles<L>(left, b, locate, kAdd); });
-  } else {
-    run([=]<class L>(L) TERCET_INLINE { outer_tiles<L, kTallRows>(left, b, locate, kAdd); });
-  }
+  run([=]<class L>(L) TERCET_INLINE {
+    int row = 0;
+    for (; left.rows - row > kTileRows; row += kTallRows) {
+      row_of_tiles<L, kTallRows>(left, b, locate, kAdd, row);
+    }
+    if (row < left.rows) row_of_tiles<L, kTileRows>(left, b, locate, kAdd, row);
+  });
 }
 
 void add_rectified_rows(Panel a, Panel b, const float* weights, float* c) {

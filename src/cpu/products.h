@@ -7,6 +7,9 @@
 
 namespace tercet::cpu {
 
+// The floats in a vector of the products on this CPU.
+int vector_lanes();
+
 // c = a b^T, over the columns of a. Beyond them, up to a whole line, a must hold zeros.
 void multiply_transposed(Panel a, RowList b, Panel c);
 

@@ -11,7 +11,7 @@ namespace tercet::cpu {
 class QueryProduct {
  public:
   QueryProduct(Launch& scratch, int heads, int width) {
-    if (heads < kManyHeads) return;
+    if (heads < many_heads_) return;
     q_transposed_ = Panel::take(scratch, width, heads);
     s_transposed_ = Panel::take(scratch, kChunkKeys, heads);
   }
@@ -19,19 +19,18 @@ class QueryProduct {
   // `q` must stay as it is while it is in use.
   void set(Panel q) {
     q_ = q;
-    if (q.rows >= kManyHeads) transpose(q, q_transposed_);
+    if (q.rows >= many_heads_) transpose(q, q_transposed_);
   }
 
   // s = q k^T
   void operator()(RowList k, Panel s) const {
-    if (q_.rows < kManyHeads) return multiply_transposed(q_, k, s);
+    if (q_.rows < many_heads_) return multiply_transposed(q_, k, s);
     multiply(k, q_transposed_, s_transposed_);
     transpose(s_transposed_.top(k.rows), s);
   }
 
  private:
-  static constexpr int kManyHeads = 32;
-
+  int many_heads_ = 2 * vector_lanes();
   Panel q_, q_transposed_, s_transposed_;
 };
 

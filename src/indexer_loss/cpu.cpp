@@ -7,6 +7,7 @@
 
 #include "cpu/key_gradient.h"
 #include "cpu/products.h"
+#include "cpu/query_product.h"
 #include "cpu/tasks.h"
 #include "indexer_loss/params.h"
 
@@ -23,6 +24,7 @@ class Activations {
   Activations(const IndexerParams& p, Launch& scratch)
       : p_(p),
         chunks_(scratch, p.dtype, {p.width}),
+        q_times_(scratch, p.heads, p.width),
         q_(Panel::take(scratch, p.heads, p.width)),
         a_(Panel::take(scratch, p.heads, kChunkKeys)) {}
 
@@ -30,11 +32,12 @@ class Activations {
 
   // Calls `body(chunk, a)`.
   template <class Body>
-  void for_each(Token query, Body body) const {
+  void for_each(Token query, Body body) {
     Operand{p_.dtype, {p_.q}, {p_.width}}.load(query, q_);
+    q_times_.set(q_);
     chunks_.for_each({{p_.k}, p_.selection}, query, [&](const KeyChunk& chunk) {
       const Panel a = a_.left(chunk.size());
-      multiply_transposed(q_, chunk.k, a);
+      q_times_(chunk.k, a);
       body(chunk, a);
     });
   }
@@ -42,6 +45,7 @@ class Activations {
  private:
   const IndexerParams& p_;
   KeyChunks chunks_;
+  QueryProduct q_times_;
   Panel q_, a_;
 };
 

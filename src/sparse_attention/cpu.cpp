@@ -108,6 +108,8 @@ class Backward {
   Backward(const BackwardParams& p, Launch& scratch)
       : p_(p),
         chunks_(scratch, p.dtype, p.widths),
+        q_times_(scratch, p.heads, p.widths.total()),
+        d_out_times_(scratch, p.heads, p.widths.latent),
         q_and_d_out_(take_stacked(scratch, p.heads, p.widths.total())),
         ds_and_p_(take_stacked(scratch, p.heads, kChunkKeys)),
         d_q_(Panel::take(scratch, p.heads, p.widths.total())),
@@ -156,6 +158,8 @@ class Backward {
   void load(Token query) {
     Operand{p_.dtype, p_.q, p_.widths}.load(query, q());
     values(p_, p_.d_out).load(query, d_out());
+    q_times_.set(q());
+    d_out_times_.set(d_out());
     const Panel out = d_q_.left(p_.widths.latent);
     for (int h = 0; h < p_.heads; ++h) delta_[h] = p_.delta ? p_.delta.at<float>(query)[h] : 0;
     for (const Rows& rows : {p_.out, p_.residual}) {
@@ -169,8 +173,8 @@ class Backward {
   Panel differentiate(const KeyChunk& chunk, const float* lse) {
     const Panel both = ds_and_p_.left(chunk.size());
     const Panel ds = both.top(p_.heads), p = both.slice(p_.heads, p_.heads);
-    multiply_transposed(d_out(), chunk.k, ds);  // first, since its padding rows reach into p
-    multiply_transposed(q(), chunk.k, p);
+    d_out_times_(chunk.k, ds);  // first, since its padding rows reach into p
+    q_times_(chunk.k, p);
     exponentiate(p, p_.scale, lse);
     for (int h = 0; h < p_.heads; ++h) {
       ds.row(h) = p_.scale * p.row(h) * (ds.row(h) - delta_[h]);
@@ -190,6 +194,7 @@ class Backward {
 
   const BackwardParams& p_;
   KeyChunks chunks_;
+  QueryProduct q_times_, d_out_times_;
   Panel q_and_d_out_, ds_and_p_, d_q_, spare_;
   Vector delta_, mean_;
 };
