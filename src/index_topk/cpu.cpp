@@ -1,23 +1,22 @@
 // One thread takes a block of neighbouring queries and sweeps the keys that they see in chunks,
 // transposed so that each key has a vector lane. Each query is one product with its heads as rows,
-// whose epilogue applies the ReLU and the weights and sums the rows.
+// whose epilogue applies the ReLU and the weights and sums the rows. It keeps a shortlist of the
+// keys that beat its k-th best so far.
 //
-// Each query keeps a shortlist, in index order, of the keys that beat its k-th best so far. When
-// the list fills, a bisection on the scores' ranks finds the new k-th best and the rest are
-// dropped.
+// Where it pays, the sweep only estimates the scores, and just the keys that the estimates leave in
+// doubt are scored. A query with too many of those is swept again, in fp32. A score does not depend
+// on its lane, so the results are the same either way.
 #include <array>
-#include <bit>
+#include <cmath>
 #include <limits>
 #include <numeric>
-#include <utility>
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
+#include <optional>
 
 #include "cpu/convert.h"
 #include "cpu/products.h"
 #include "cpu/tasks.h"
+#include "index_topk/cpu_screen.h"
+#include "index_topk/cpu_shortlist.h"
 #include "index_topk/params.h"
 
 namespace tercet::index_topk {
@@ -25,92 +24,25 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kBlockQueries = 64;
+// Each query's keys in one sweep. Those that take no part have none.
+using Ranges = std::array<KeyList, kBlockQueries>;
 
-// A chunk stays in L2. The block's queries may not, so each must meet many keys once it is fetched.
-constexpr int kSweepKeys = 384;
-
-// The inverse of rank_of().
-float score_of(uint32_t rank) {
-  constexpr uint32_t kSign = 0x80000000U;
-  return std::bit_cast<float>(rank >= kSign ? rank - kSign : kSign | (kSign - rank));
+// The first key from `key` on that lies in some range, or -1.
+int next_key(const Ranges& ranges, int64_t key) {
+  int next = -1;
+  for (const KeyList& range : ranges) {
+    const int64_t own = std::max<int64_t>(key, range.start);
+    if (own < range.end && (next < 0 || own < next)) next = static_cast<int>(own);
+  }
+  return next;
 }
-
-#ifdef __AVX2__
-// For each mask of eight lanes, the lanes that it sets, a byte each.
-constexpr auto kSetLanes = [] {
-  std::array<uint64_t, 256> table{};
-  for (unsigned mask = 1; mask < table.size(); ++mask) {
-    table[mask] = table[mask & (mask - 1)] << 8 | std::countr_zero(mask);
-  }
-  return table;
-}();
-#endif
-
-struct Shortlist {
-  uint32_t* ranks;
-  int* keys;
-  int64_t size = 0;
-  uint32_t bar = 0;  // what a later key must beat; every rank is above 0
-
-  // Appends the entries that beat `floor`. They may lie in this list, from its end on.
-  void append(const uint32_t* new_ranks, const int* new_keys, int64_t count, uint32_t floor) {
-    int64_t i = 0, end = size;
-#ifdef __AVX2__
-    using Eight = uint32_t __attribute__((vector_size(32), aligned(4), may_alias));
-    for (; i + 8 <= count; i += 8) {
-      const auto beats = *reinterpret_cast<const Eight*>(new_ranks + i) > floor;
-      const unsigned mask = _mm256_movemask_ps(std::bit_cast<__m256>(beats));
-      const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadu_si64(&kSetLanes[mask]));
-      const auto pack = [lanes](const void* from, void* to) {
-        const __m256i all = _mm256_loadu_si256(static_cast<const __m256i_u*>(from));
-        _mm256_storeu_si256(static_cast<__m256i_u*>(to), _mm256_permutevar8x32_epi32(all, lanes));
-      };
-      pack(new_ranks + i, ranks + end);
-      pack(new_keys + i, keys + end);
-      end += std::popcount(mask);
-    }
-#endif
-    for (; i < count; ++i) {
-      const uint32_t rank = ranks[end] = new_ranks[i];
-      keys[end] = new_keys[i];
-      end += rank > floor;
-    }
-    size = end;
-  }
-
-  [[nodiscard]] int count_from(uint32_t rank) const {
-    int count = 0;
-    for (int i = 0; i < size; ++i) count += ranks[i] >= rank;
-    return count;
-  }
-
-  void keep_best(int topk) {
-    if (size <= topk) return;
-    // At least topk entries reach `bar`, and only `above` of them reach `bar + 2 * step`.
-    int above = 0;
-    bar = 0;
-    for (uint32_t step = 1U << 31; step > 0; step /= 2) {
-      const int count = count_from(bar + step);
-      if (count >= topk) bar += step;
-      if (count <= topk) above = count;
-      if (count == topk) break;
-    }
-    // Either exactly topk reach the bar, or the first few of those on it make up the number.
-    if (above < topk) {
-      for (int i = 0, ties = topk - above; i < size; ++i) {
-        if (ranks[i] == bar && --ties < 0) ranks[i] = 0;
-      }
-    }
-    append(ranks, keys, std::exchange(size, 0), bar - 1);
-  }
-};
 
 class Worker {
  public:
   Worker(const Params& p, Launch& scratch)
       : p_(p),
-        capacity_(std::min<int64_t>(int64_t{4} * p.topk, p.selection.keys) + kSweepKeys),
+        capacity_(std::min<int64_t>(int64_t{4} * p.topk + kSweepKeys, p.selection.keys) +
+                  kSweepKeys),
         q_(Panel::take(scratch, int64_t{kBlockQueries} * p.heads + kTileRows, p.width)),
         staged_(Panel::take(scratch, kLineFloats, p.width)),
         k_(Panel::take(scratch, p.width, kSweepKeys)),
@@ -118,27 +50,43 @@ class Worker {
         scales_(take_vector(scratch, kSweepKeys)),
         ranks_(scratch.take<uint32_t>(kBlockQueries * capacity_)),
         keys_(scratch.take<int>(kBlockQueries * capacity_)),
-        order_(scratch.take<int>(capacity_)) {}
+        order_(scratch.take<int>(capacity_)) {
+    if (Screen::suits(p)) screen_.emplace(p, scratch);
+  }
 
   void run(Token first) {
+    first_ = first;
     queries_ = std::min(kBlockQueries, p_.queries.length - first.row);
-    for (int i = 0; i < queries_; ++i) load(i, {first.batch, first.row + i});
-    int end = 0;
-    for (const KeyList& range : std::span(visible_).first(queries_)) end = std::max(end, range.end);
-    for (int key = next_visible(0); key < end; key = next_visible(key + kSweepKeys)) {
-      load_keys({first.batch, key}, std::min(kSweepKeys, end - key));
-      for (int i = 0; i < queries_; ++i) sweep(i, {first.batch, first.row + i}, key);
-    }
-    for (int i = 0; i < queries_; ++i) store(i, {first.batch, first.row + i});
+    to_screen_ = to_score_ = {};
+    if (screen_) screen_->restart();
+    for (int i = 0; i < queries_; ++i) load(i);
+    if (screen_) screen_all();
+    score_all();
+    for (int i = 0; i < queries_; ++i) store(i);
   }
 
  private:
+  [[nodiscard]] Token token(int i) const { return {first_.batch, first_.row + i}; }
   [[nodiscard]] Panel q(int i) const { return q_.slice(int64_t{i} * p_.heads, p_.heads); }
+  [[nodiscard]] const float* weights(int i) const { return p_.weights.at<const float>(token(i)); }
+  [[nodiscard]] bool wants_scores() const { return p_.scores || p_.by_score; }
 
-  void load(int i, Token query) {
-    visible_[i] = p_.selection[query];
-    lists_[i] = {ranks_ + i * capacity_, keys_ + i * capacity_};
-    widen(p_.q, query, q(i));
+  // Chooses the query's sweep, if it needs one.
+  void load(int i) {
+    const KeyList visible = p_.selection[token(i)];
+    Shortlist& list = lists_[i] = {ranks_ + i * capacity_, keys_ + i * capacity_};
+    if (visible.slots <= p_.topk && !wants_scores()) {
+      list.size = visible.slots;
+      return std::iota(list.keys, list.keys + list.size, visible.start);
+    }
+    // Scoring a key on its own costs what the screen saves on about four.
+    const int64_t scored = kLineFloats + (wants_scores() ? p_.topk : 0);
+    if (screen_ && visible.slots > 5 * scored) {
+      screen_->set_query(i, load_alone(i), weights(i));
+      to_screen_[i] = visible;
+    } else {
+      to_score_[i] = visible;
+    }
   }
 
   // A token's heads, one to each row of the panel.
@@ -164,49 +112,113 @@ class Worker {
     }
   }
 
-  // A few keys at a time, so that the copy that is transposed stays in L1.
-  void load_keys(Token first, int count) {
-    for (int column = 0; column < count; column += kLineFloats) {
-      const Panel keys = staged_.top(std::min(kLineFloats, count - column));
-      load_run({first.batch, first.row + column}, keys, &scales_[column]);
-      transpose(keys, k_.from_column(column));
-    }
-  }
-
-  // The first key from `key` on that some query sees.
-  [[nodiscard]] int next_visible(int key) const {
-    int next = p_.selection.keys;
-    for (const KeyList& range : std::span(visible_).first(queries_)) {
-      if (const int first = std::max(key, range.start); first < range.end) {
-        next = std::min(next, first);
+  // For each chunk, calls `take(column, keys)` on a few keys at a time, which so stay in L1, and
+  // then `visit(query, the chunk's first key, start, end)` with the columns that each query sees.
+  template <class Take, class Visit>
+  void sweep(const Ranges& ranges, Take take, Visit visit) {
+    const int last = std::ranges::max(ranges, {}, &KeyList::end).end;
+    for (int key = next_key(ranges, 0); key >= 0;
+         key = next_key(ranges, int64_t{key} + kSweepKeys)) {
+      const int count = std::min(kSweepKeys, last - key);
+      for (int column = 0; column < count; column += kLineFloats) {
+        const Panel keys = staged_.top(std::min(kLineFloats, count - column));
+        load_run({first_.batch, key + column}, keys, &scales_[column]);
+        take(column, keys);
+      }
+      for (int i = 0; i < queries_; ++i) {
+        const int start = std::max(ranges[i].start - key, 0);
+        const int end = std::min(ranges[i].end - key, count);
+        if (start < end) visit(i, key, start, end);
       }
     }
-    return next;
   }
 
-  // Scores the keys of the chunk that the query sees, and offers them to its shortlist.
-  void sweep(int i, Token query, int first_key) {
-    const int start = std::max(visible_[i].start - first_key, 0);
-    const int end = std::min(visible_[i].end - first_key, kSweepKeys);
-    if (start >= end) return;
-    const int column = start / kLineFloats * kLineFloats;
-    const Panel k = k_.left(end).from_column(column);
-    scores_ = 0;
-    add_rectified_rows(q(i), k, p_.weights.at<const float>(query), &scores_[column]);
-    if (p_.k_scales) scores_ *= scales_;
+  // Until the fp32 sweep, every query borrows the first one's rows, which so stay in cache.
+  [[nodiscard]] Panel load_alone(int i) const {
+    widen(p_.q, token(i), q(0));
+    return q(0);
+  }
 
+  // Fills scores_ from `start` to `end`.
+  void score(int i, Panel heads, int start, int end) {
+    const int column = start / kLineFloats * kLineFloats;
+    scores_ = 0;
+    add_rectified_rows(heads, k_.left(end).from_column(column), weights(i), &scores_[column]);
+    if (p_.k_scales) scores_ *= scales_;
+  }
+
+  // Appends the keys whose scores_ beat `floor`.
+  void offer(Shortlist& list, int first_key, int start, int end, uint32_t floor) const {
     std::array<uint32_t, kSweepKeys> ranks;
     std::array<int, kSweepKeys> keys;
     for (int j = start; j < end; ++j) {
       ranks[j] = rank_of(scores_[j]);
       keys[j] = first_key + j;
     }
-    Shortlist& list = lists_[i];
-    if (list.size + end - start > capacity_) list.keep_best(p_.topk);
-    list.append(&ranks[start], &keys[start], end - start, list.bar);
+    list.append(&ranks[start], &keys[start], end - start, floor);
   }
 
-  void store(int i, Token query) {
+  void score_all() {
+    for (int i = 0; i < queries_; ++i) {
+      if (to_score_[i].slots > 0) widen(p_.q, token(i), q(i));
+    }
+    const auto take = [&](int column, Panel keys) { transpose(keys, k_.from_column(column)); };
+    sweep(to_score_, take, [&](int i, int key, int start, int end) {
+      Shortlist& list = lists_[i];
+      if (list.size + end - start > capacity_) list.keep_best(p_.topk);
+      score(i, q(i), start, end);
+      offer(list, key, start, end, list.bar);
+    });
+  }
+
+  void screen_all() {
+    const auto take = [&](int column, Panel keys) {
+      screen_->set_keys(column, keys, p_.k_scales ? &scales_[column] : nullptr);
+    };
+    sweep(to_screen_, take, [&](int i, int key, int start, int end) {
+      Shortlist& list = lists_[i];
+      const float margin = screen_->margin(i);
+      const auto full = [&] { return list.size + end - start > capacity_; };
+      if (full()) list.keep_near_best(p_.topk, margin);
+      if (full() || !std::isfinite(margin)) {
+        list = {list.ranks, list.keys};
+        to_score_[i] = std::exchange(to_screen_[i], {});
+        return;
+      }
+      screen_->estimate(i, start, end, scores_.data());
+      offer(list, key, start, end, list.bar_moved_by(-margin));
+      if (key + end == to_screen_[i].end) settle(i, margin);
+    });
+  }
+
+  // Replaces the estimates by scores, or by the top rank where a key is picked whatever its score.
+  void settle(int i, float margin) {
+    Shortlist& list = lists_[i];
+    list.keep_near_best(p_.topk, margin);
+    const uint32_t certain = wants_scores() ? ~0U : list.bar_moved_by(margin);
+    int doubts = 0;
+    for (int slot = 0; slot < list.size; ++slot) {
+      order_[doubts] = slot;
+      doubts += std::exchange(list.ranks[slot], ~0U) <= certain;
+    }
+    for (int done = 0; done < doubts; done += kSweepKeys) {
+      const int count = std::min(kSweepKeys, doubts - done);
+      const int* slots = order_ + done;
+      for (int column = 0; column < count; column += kLineFloats) {
+        const Panel keys = staged_.top(std::min(kLineFloats, count - column));
+        for (int j = 0; j < keys.rows; ++j) {
+          const Token key{first_.batch, list.keys[slots[column + j]]};
+          load_run(key, keys.slice(j, 1), &scales_[column + j]);
+        }
+        transpose(keys, k_.from_column(column));
+      }
+      score(i, load_alone(i), 0, count);
+      for (int j = 0; j < count; ++j) list.ranks[slots[j]] = rank_of(scores_[j]);
+    }
+  }
+
+  void store(int i) {
+    const Token query = token(i);
     Shortlist& list = lists_[i];
     list.keep_best(p_.topk);
     std::iota(order_, order_ + list.size, 0);
@@ -230,8 +242,10 @@ class Worker {
   Vector scores_, scales_;
   uint32_t* ranks_;
   int *keys_, *order_;
+  std::optional<Screen> screen_;
+  Token first_{};
   int queries_ = 0;
-  std::array<KeyList, kBlockQueries> visible_{};
+  Ranges to_screen_{}, to_score_{};
   std::array<Shortlist, kBlockQueries> lists_{};
 };
 
