@@ -10,6 +10,7 @@
 #include "cpu/key_gradient.h"
 #include "cpu/query_product.h"
 #include "cpu/tasks.h"
+#include "dense_loss/cpu_gates.h"
 #include "dense_loss/params.h"
 
 namespace tercet::dense_loss {
@@ -18,7 +19,7 @@ namespace {
 using namespace cpu;
 using Slice = Eigen::Map<Eigen::ArrayXf>;
 
-constexpr int kGroupQueries = 32;
+constexpr int kGroupQueries = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Tokens groups_of(Tokens queries) {
@@ -127,12 +128,15 @@ class Student {
 
   [[nodiscard]] Panel q() const { return q_; }
 
-  // Turns to a query, and returns the scores of its visible keys.
-  Slice score(Token query) {
+  // Turns to a query, and returns the scores of its visible keys. `gates` may be null.
+  Slice score(Token query, const Gates* gates) {
     Operand{heads_.dtype, heads_.q, heads_.widths}.load(query, q_);
     q_times_.set(q_);
     const float* weights = heads_.constants.at<const float>(query);
-    for_each_chunk(query, [&](const KeyChunk& chunk, Panel a) {
+    for_each_chunk(query, [&](const KeyChunk& chunk) {
+      const Panel a = a_.left(chunk.size());
+      q_times_(chunk.k, a);
+      if (gates) gates->record(chunk, a);
       std::array<float, kChunkKeys> sums{};
       for (int g = 0; g < heads_.count; ++g) {
         for (int i = 0; i < kChunkKeys; ++i) sums[i] += weights[g] * (a[g][i] < 0 ? 0 : a[g][i]);
@@ -142,14 +146,9 @@ class Student {
     return {scores_, heads_.selection[query].slots};
   }
 
-  // Calls `body(chunk, a)` for the query that was scored last.
   template <class Body>
   void for_each_chunk(Token query, Body body) const {
-    chunks_.for_each({heads_.k, heads_.selection}, query, [&](const KeyChunk& chunk) {
-      const Panel a = a_.left(chunk.size());
-      q_times_(chunk.k, a);
-      body(chunk, a);
-    });
+    chunks_.for_each({heads_.k, heads_.selection}, query, body);
   }
 
  private:
@@ -168,19 +167,23 @@ class Loss {
         student_(p.indexer, scratch),
         targets_(Panel::take(scratch, kGroupQueries, p.indexer.selection.keys)),
         work_(scratch.take<float>(p.indexer.selection.keys)),
-        u_(Panel::take(scratch, p.indexer.count, p.indexer.widths.latent)),
-        weighted_q_(Panel::take(scratch, p.indexer.count, p.indexer.widths.latent)),
+        gates_(scratch, p.indexer.count, p.indexer.widths.latent, p.indexer.selection.keys),
+        u_(take_vector(scratch, p.indexer.widths.latent)),
         spare_(Panel::take(scratch, kChunkKeys, p.indexer.widths.latent)) {}
 
   void run(Part part, const KeyGradient& d_k) {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (int row = part.first; row < groups_of(p_.indexer.queries).length; row += part.step) {
+    // Groups are dealt back and forth, which evens out a causal mask.
+    for (int turn = 0;; ++turn) {
+      const int row = turn * part.step + (turn % 2 ? part.step - 1 - part.first : part.first);
+      if (row >= groups_of(p_.indexer.queries).length) break;
       const Group group(p_.indexer, {part.batch, row});
       teach(group);
       for (int i = 0; i < group.size; ++i) {
         const Token query = group[i];
         if (const int keys = group.keys[i].slots; keys > 0) {
-          *p_.losses.at<float>(query) = compare(query, student_.score(query), {targets_[i], keys});
+          const Slice scores = student_.score(query, p_.differentiate ? &gates_ : nullptr);
+          *p_.losses.at<float>(query) = compare(query, scores, {targets_[i], keys});
           if (p_.differentiate) differentiate(query, part, d_k);
         } else {
           pad(query);
@@ -217,7 +220,8 @@ class Loss {
     const float mass = p_.normalize && sum != 0 ? 1 : sum / static_cast<float>(p_.teacher.count);
     Slice work(work_, share.size());
     work = share.log() - log_y;
-    const float loss = mass * (share != 0).select(share * work, 0).sum();
+    for (int i = 0; i < work.size(); ++i) work[i] = share[i] != 0 ? work[i] : 0;  // 0 log 0 = 0
+    const float loss = mass * (share * work).sum();
     work = (p_.d_losses ? *p_.d_losses.at<float>(query) : 1) * mass * (log_y.exp() - share);
     return loss;
   }
@@ -225,22 +229,16 @@ class Loss {
   void differentiate(Token query, Part part, const KeyGradient& d_k) {
     const float* weights = p_.indexer.constants.at<const float>(query);
     const Panel q = student_.q();
-    for (int g = 0; g < q.rows; ++g) weighted_q_.row(g) = weights[g] * q.row(g);
-    u_.clear();
-    student_.for_each_chunk(query, [&](const KeyChunk& chunk, Panel a) {
-      std::array<float, kChunkKeys> d_scores{};
-      std::copy_n(work_ + chunk.slots[0], chunk.size(), d_scores.begin());
-      for (int g = 0; g < q.rows; ++g) {
-        float* row = a[g];
-#pragma omp simd
-        for (int i = 0; i < kChunkKeys; ++i) row[i] = row[i] <= 0 ? 0 : d_scores[i];
-      }
-      add_product(a, chunk.k, u_);
-      d_k.add(part, chunk, a, weighted_q_, spare_);
+    gates_.begin(q, weights);
+    student_.for_each_chunk(query, [&](const KeyChunk& chunk) {
+      gates_.add_to_u(chunk, work_);
+      d_k.add(part, chunk, spare_,
+              [&](Panel sums, const int* rows) { gates_.add_to_d_k(chunk, work_, sums, rows); });
     });
     for (int g = 0; g < q.rows; ++g) {
-      p_.d_weights.at<float>(query)[g] = (q.row(g) * u_.row(g)).sum();
-      Slice(p_.d_q.at<float>(query, g), q.columns) = weights[g] * u_.row(g);
+      gates_.find_u(g, u_);
+      p_.d_weights.at<float>(query)[g] = (q.row(g) * u_).sum();
+      Slice(p_.d_q.at<float>(query, g), q.columns) = weights[g] * u_;
     }
   }
 
@@ -248,7 +246,7 @@ class Loss {
     *p_.losses.at<float>(query) = 0;
     for (int g = 0; p_.differentiate && g < p_.indexer.count; ++g) {
       p_.d_weights.at<float>(query)[g] = 0;
-      std::fill_n(p_.d_q.at<float>(query, g), u_.columns, 0.0F);
+      std::fill_n(p_.d_q.at<float>(query, g), u_.size(), 0.0F);
     }
   }
 
@@ -257,7 +255,9 @@ class Loss {
   Student student_;
   Panel targets_;
   float* work_;
-  Panel u_, weighted_q_, spare_;
+  Gates gates_;
+  Vector u_;
+  Panel spare_;
 };
 
 }  // namespace
@@ -282,7 +282,7 @@ void index_statistics_cpu(const StatisticsParams& p, Launch& launch) {
   for_each_task<Student>(p.heads, launch, queries.count(), [&](Student& student, int64_t task) {
     const Token query = queries[static_cast<int>(task)];
     Softmax softmax;
-    if (p.heads.selection[query].slots > 0) softmax.add(student.score(query));
+    if (p.heads.selection[query].slots > 0) softmax.add(student.score(query, nullptr));
     softmax.store(p, query, 0);
   });
 }

@@ -61,6 +61,17 @@ def test_any_width_and_fp32(general_backend, dtype, width):
     check_warm_up(general_backend, inputs)
 
 
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_host_threads_share_out_every_query(threads):
+    inputs = dense_inputs("cpu", queries=400, keys=90, mask=None, heads=2, teacher=(1, 1))
+    previous = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check_warm_up(tercet, inputs)
+    finally:
+        torch.set_num_threads(previous)
+
+
 @named(
     {
         "sum": {"reduction": "sum"},

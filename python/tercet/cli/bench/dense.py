@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tercet import KeyRanges, Teacher, reference
 from tercet.cli.bench import contenders as by
+from tercet.cli.bench import eager
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.indexer import TopK, _IndexerProblem
 from tercet.cli.bench.inputs import normal, size_bytes
@@ -105,6 +106,14 @@ class SumProblem(RowsProblem):
         }
 
 
+def _eager(problem: SumProblem) -> eager.Call:
+    inputs = problem.q, problem.k, problem.weights, problem.teacher, problem.ranges
+    return eager.dense_divergence(*inputs)
+
+
+EAGER = by.Contender("eager", _eager, rounds=True)
+
+
 def cases() -> Iterator[Case]:
     deepseek = DenseLoss(16384, 128, 64)
     yield Case("dense-kl-16k", deepseek, "both")
@@ -112,4 +121,4 @@ def cases() -> Iterator[Case]:
     yield Case("dense-kl-16k-rows", replace(deepseek, per_row=True), "both")
     yield Case("dense-kl-16k-glm", DenseLoss(16384, 64, 32, width=192), "both")
     yield Case("cuda-dense-kl", DenseLoss(4096, 32, 32), "both", (by.TERCET_CUDA,))
-    yield Case("cpu-dense-kl", DenseLoss(1024, 16, 16), "both", device="cpu")
+    yield Case("cpu-dense-kl", DenseLoss(1024, 16, 16), "both", (by.TERCET, EAGER), "cpu")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tercet import Teacher
+from tercet import KeyRanges, Teacher
 from tercet.cli.bench.attention import AttentionProblem
 from tercet.cli.bench.indexer import DivergenceProblem, TopKProblem
 
@@ -110,14 +110,48 @@ def divergence(problem: DivergenceProblem, *, dense: bool) -> Call:
         scores = reduced_products(q, k, indices, lambda logits: _weighted(logits, weights)).float()
         if has_dead_slots:
             scores = scores.masked_fill(indices < 0, torch.finfo(scores.dtype).min / 2)
-        log_share = (p / p.sum(dim=-1, keepdim=True)).clamp_(min=torch.finfo(p.dtype).tiny).log_()
-        return (p * (log_share - scores.log_softmax(dim=-1))).sum(dim=-1)
+        return _divergences(p, scores)
 
     def call() -> Tensor:
         p = probabilities(target) if isinstance(target, Teacher) else target
         return _chunked(losses, per_query(problem.q, k), problem.q, problem.weights, p, indices)
 
     return call
+
+
+def dense_divergence(
+    q: Tensor, k: Tensor, weights: Tensor, teacher: Teacher, ranges: KeyRanges
+) -> Call:
+    """Sums the dense loss. A chunk meets only the keys that its last query sees."""
+    assert teacher.q_rope is not None
+    assert teacher.k_rope is not None
+    parts = (teacher.q, teacher.q_rope), (teacher.kv, teacher.k_rope)
+    key = torch.arange(k.shape[1], device=k.device)
+    ends = ranges.end[None], ranges.end.cpu()[None]
+
+    def call() -> Tensor:
+        teacher_q, teacher_k = (torch.cat(part, dim=-1) for part in parts)
+        scale, by_head = teacher_q.shape[-1] ** -0.5, teacher_k.transpose(1, 2).contiguous()
+
+        def losses(
+            q: Tensor, weights: Tensor, own: Tensor, lse: Tensor, end: Tensor, host_end: Tensor
+        ) -> Tensor:
+            seen = int(host_end[0, -1])
+            hidden = key[:seen] >= end[..., None]
+            logits = (scale * own).transpose(1, 2) @ by_head[:, :, :seen].mT
+            p = logits.sub_(lse.mT[..., None]).exp_().mean(1).masked_fill_(hidden, 0)
+            scores = _weighted(_all_products(q, k[:, :seen]), weights).float()
+            return _divergences(p, scores.masked_fill(hidden, torch.finfo(scores.dtype).min / 2))
+
+        per_query = (q.shape[2] + teacher_q.shape[2]) * len(key)
+        return _chunked(losses, per_query, q, weights, teacher_q, teacher.lse, *ends).sum()
+
+    return call
+
+
+def _divergences(p: Tensor, scores: Tensor) -> Tensor:
+    log_share = (p / p.sum(dim=-1, keepdim=True)).clamp_(min=torch.finfo(p.dtype).tiny).log_()
+    return (p * (log_share - scores.log_softmax(dim=-1))).sum(dim=-1)
 
 
 def _chunked(
