@@ -8,7 +8,8 @@ import torch
 from support.backends import deterministic
 from support.checks import check_attention, check_topk
 from support.compare import assert_accurate, assert_identical, assert_zero
-from support.inputs import attention_inputs, indexer_inputs
+from support.inputs import attention_inputs, indexer_inputs, int32, is_float
+from support.operators import packed, taking
 from support.step import (
     PER_KEY,
     PER_QUERY,
@@ -24,6 +25,32 @@ from tercet import KeyRanges
 def with_offsets(inputs, offsets):
     q = inputs["q"]
     return inputs | {"ranges": KeyRanges.from_offsets(offsets, len(q), device=q.device)}
+
+
+def with_documents(operator, device, tokens, offsets):
+    if "offsets" in operator.make("meta", 6):  # which set the number of states
+        return operator.make(device, tokens, offsets=offsets)
+    return packed(operator.make(device, tokens), int32(offsets, device))
+
+
+@taking("offsets", "ranges")
+def test_every_operator_on_empty_documents(backend, operator):
+    operator.check(backend, with_documents(operator, backend.device, 70, [0, 0, 5, 5, 70, 70]))
+
+
+@taking("offsets", "ranges")
+def test_no_operator_reads_a_padded_tail(backend, operator):
+    inputs = with_documents(operator, backend.device, 128, [0, 37, 100])
+    operator.check(backend, inputs)
+    per_token = [name for name, x in inputs.items() if is_float(x) and x.shape[:1] == (128,)]
+    with deterministic():
+        expected = operator.run(backend, inputs)
+        for name in per_token:
+            inputs[name][100:] = torch.nan
+        actual = operator.run(backend, inputs)
+    assert_identical(actual, expected)
+    tails = {"out", *(f"d_{name}" for name in per_token)} & actual.keys()
+    assert_zero(**{name: actual[name][100:] for name in tails})
 
 
 def test_empty_documents_change_nothing(backend):

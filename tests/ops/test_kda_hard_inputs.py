@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tercet
 from support.compare import assert_close, assert_identical, assert_zero
 from support.inputs import named
 from support.kda import (
@@ -28,8 +29,17 @@ def filled(inputs, **values):
     }
 
 
-@pytest.mark.parametrize(("g", "settled"), [(-5, 0.50169), (-20, 0.5), (-1000, 0.5)])
-def test_strong_decay_settles(backend, g, settled):
+@named(
+    {
+        "5": (-5, 0.50169),
+        "20": (-20, 0.5),
+        "1000": (-1000, 0.5),
+        "5_and_none": ([-5, 0] * 64, 0.50169),
+        "none_and_5": ([0, -5] * 64, 1),
+    }
+)
+def test_strong_decay_settles(backend, case):
+    g, settled = case
     first = torch.eye(128)[0]
     inputs = kda_inputs(backend.device, 128, gate="given") | {"scale": 1.0}
     actual = check_kda(backend, filled(inputs, q=first, k=first, v=1, beta=0.5, g=g))
@@ -71,6 +81,9 @@ def test_a_repeated_key_returns_each_value(backend, tokens):
     inputs = filled(inputs, q=unit, k=unit, beta=1, g=0)
     out, _ = backend.kda(**without(inputs, "d_out"))
     assert_close(out, inputs["v"], CORRELATED_LIMITS[0])
+    if tokens == 256 or backend.name != "cpu":  # a host's reference would take too long
+        misses = ("d_g",) * (backend.name == "sm90")
+        check_kda(backend, inputs, CORRELATED_LIMITS, known_misses=misses)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -80,6 +93,11 @@ def test_gradients_on_correlated_keys(backend, spread, dtype):
     inputs |= {"k": inputs["k"][:1] + spread * inputs["k"], "beta": inputs["beta"] + 2}
     misses = (backend.name, spread, dtype) == ("sm90", 0, torch.bfloat16)
     check_kda(backend, inputs, CORRELATED_LIMITS, known_misses=("d_a_log", "d_dt_bias") * misses)
+
+
+@pytest.mark.filterwarnings("ignore::tercet.BackendWarning")
+def test_16_bit_heads_of_width_64_need_no_padding(device):
+    check_kda(tercet, kda_inputs(device, 112, widths=(64, 64), states=True))
 
 
 def test_empty_documents_pass_their_states_through(backend):
