@@ -47,7 +47,10 @@ CASES = {
         f"ranges-{mode}": ("attention_over_ranges", {"tokens": 400, "keys": 150} | options)
         for mode, options in MODES.items()
     },
-    "sinks": ("sink_attention", LISTS | {"heads": 40, "slots": 24, "sinks": 130}),
+    **{
+        f"sinks-{sinks}": ("sink_attention", LISTS | {"heads": 40, "slots": 24, "sinks": sinks})
+        for sinks in (128, 130)
+    },
     **{
         f"target-{rope}": ("attention_target", {"tokens": 400, "slots": 200, "rope": rope})
         for rope in (0, 64)
