@@ -1,10 +1,12 @@
 // A task takes a tile of channels of a fixed number of keys, so that the bias's gradient is summed
-// in the same order on any number of threads.
+// in the same order on any number of threads. Each pass finishes a row while it is in the first
+// cache.
 #include <cstring>
 #include <limits>
 
 #include "compress_kv/params.h"
 #include "cpu/convert.h"
+#include "cpu/products.h"
 #include "cpu/tasks.h"
 
 namespace tercet::compress_kv {
@@ -12,21 +14,55 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kTileChannels = 256;
-constexpr int kTaskTokens = 512;
+constexpr int kTileChannels = 512;
+constexpr int kTaskTokens = 1024;
 
 int keys_per_slab(const Inputs& p) { return std::max(kTaskTokens / p.groups.ratio, 4); }
 int slabs(const Inputs& p) { return ceil_div(p.groups.keys.count(), keys_per_slab(p)); }
 int tiles(const Inputs& p) { return ceil_div(p.width, kTileChannels); }
 int64_t tasks(const Inputs& p) { return int64_t{slabs(p)} * tiles(p); }
 
+// The steps on one row of `count` channels. Each is one loop, so that its operands are read once.
+
+void add_bias(const float* logits, const float* bias, float* z, float* max, int count) {
+#pragma omp simd
+  for (int c = 0; c < count; ++c) {
+    const float sum = logits[c] + bias[c], earlier = max[c];
+    z[c] = sum;
+    max[c] = sum > earlier ? sum : earlier;  // std::max would not be vectorised
+  }
+}
+
+void accumulate(const float* weights, const float* x, float* sum, float* weighted, int count) {
+#pragma omp simd
+  for (int c = 0; c < count; ++c) {
+    const float weight = weights[c];
+    weighted[c] += weight * x[c];
+    sum[c] += weight;
+  }
+}
+
+struct RowGradients {
+  float *x, *logits, *bias;
+};
+
+void differentiate(const float* weights, const float* x, const float* scale, const float* out,
+                   RowGradients d, int count) {
+#pragma omp simd
+  for (int c = 0; c < count; ++c) {
+    const float d_x = weights[c] * scale[c], d_logit = d_x * (x[c] - out[c]);
+    d.x[c] = d_x;
+    d.logits[c] = d_logit;
+    d.bias[c] += d_logit;
+  }
+}
+
 class Worker {
  public:
   Worker(const Inputs& p, Launch& scratch)
       : p_(p),
-        x_(Panel::take(scratch, p.span(), std::min(p.width, kTileChannels))),
-        weights_(Panel::take(scratch, p.span(), x_.columns)),
-        by_channel_(Panel::take(scratch, kVectors, x_.columns)) {}
+        weights_(Panel::take(scratch, p.span(), std::min(p.width, kTileChannels))),
+        by_channel_(Panel::take(scratch, kVectors, weights_.columns)) {}
 
   void forward(const ForwardParams& p, int64_t task) {
     select_tile(task);
@@ -47,7 +83,8 @@ class Worker {
     Rows d_bias{.row_stride = sums.stride};
     if (p.bias) {
       d_bias.data = sums[task / tiles(p) * p.groups.ratio];
-      for (int row = 0; row < p.span(); ++row) like_bias(d_bias, row).setZero();
+      for_each_row(0, {0, true},
+                   [&](Row row) { std::fill_n(like_bias(d_bias, row), columns(), 0); });
     }
     for_each_key(task, [&](Token key, Group group) {
       if (!group) return;
@@ -55,74 +92,85 @@ class Worker {
       Vector scale = by_channel_.row(kScale);
       operand(p.d_out, 0).load(key, by_channel_.slice(kScale, 1));
       scale /= by_channel_.row(kSum);
-      for (int row = first_row(group); row < p.span(); ++row) {
-        Vector d_x = weights_.row(row), d_logits = x_.row(row);
-        d_x *= scale;
-        d_logits = d_x * (d_logits - by_channel_.row(kOut));
-        if (p.bias) like_bias(d_bias, row) += d_logits;
-      }
-      for_each_part(key.batch, group, [&](Token first, int channel, int row) {
-        operand(p.d_x, channel).store(first, weights_.slice(row, p.groups.ratio));
-        operand(p.d_logits, channel).store(first, x_.slice(row, p.groups.ratio));
+      for_each_row(key.batch, group, [&](Row row) {
+        const RowGradients d{place(p.d_x, row, kDx), place(p.d_logits, row, kDLogits),
+                             p.bias ? like_bias(d_bias, row) : by_channel_[kDiscarded]};
+        differentiate(weights_[row.index], read(p.x, row), scale.data(), by_channel_[kOut], d,
+                      columns());
+        if (in_place()) return;
+        operand(p.d_x, row.channel).store(row.token, by_channel_.slice(kDx, 1));
+        operand(p.d_logits, row.channel).store(row.token, by_channel_.slice(kDLogits, 1));
       });
     });
   }
 
  private:
-  enum : uint8_t { kMax, kSum, kOut, kScale, kVectors };
+  enum : uint8_t { kMax, kSum, kOut, kScale, kRead, kDx, kDLogits, kZeros, kDiscarded, kVectors };
 
-  // Loads a key's rows. Leaves their exponentials in weights_, and their sum and the key by
-  // channel.
+  // One of the rows that a key pools.
+  struct Row {
+    int index;     // in weights_
+    int position;  // in its group
+    Token token;
+    int channel;  // where the inputs' part for this key begins
+  };
+
+  // Leaves the exponentials of a key's rows in weights_, and their sum and the key by channel.
   void pool(int batch, Group group) {
-    for_each_part(batch, group, [&](Token first, int channel, int row) {
-      operand(p_.x, channel).load(first, x_.slice(row, p_.groups.ratio));
-      operand(p_.logits, channel).load(first, weights_.slice(row, p_.groups.ratio));
-    });
     Vector max = by_channel_.row(kMax), sum = by_channel_.row(kSum), out = by_channel_.row(kOut);
     max.setConstant(std::numeric_limits<float>::lowest());
-    for (int row = first_row(group); row < p_.span(); ++row) {
-      Vector z = weights_.row(row);
-      if (p_.bias) z += like_bias(p_.bias, row);
-      max = max.max(z);
-    }
+    for_each_row(batch, group, [&](Row row) {
+      const float* bias = p_.bias ? like_bias(p_.bias, row) : by_channel_[kZeros];
+      add_bias(read(p_.logits, row), bias, weights_[row.index], max.data(), columns());
+    });
     sum.setZero();
     out.setZero();
-    for (int row = first_row(group); row < p_.span(); ++row) {
-      Vector z = weights_.row(row);
-      z = (z - max).exp();
-      sum += z;
-      out += z * x_.row(row);
-    }
+    for_each_row(batch, group, [&](Row row) {
+      constexpr float kNoShift = 0;
+      weights_.row(row.index) -= max;
+      exponentiate(weights_.slice(row.index, 1), 1, &kNoShift);
+      accumulate(weights_[row.index], read(p_.x, row), sum.data(), out.data(), columns());
+    });
     out /= sum;
   }
 
-  [[nodiscard]] int first_row(Group group) const { return group.follows ? 0 : p_.own_row(); }
-
-  // Visits the first token, channel and pooled row of the previous group, if any, and of this one.
   template <class Visit>
-  void for_each_part(int batch, Group group, Visit visit) const {
-    if (p_.overlap && group.follows) visit(Token{batch, group.start - p_.groups.ratio}, 0, 0);
-    visit(Token{batch, group.start}, p_.own_channel(), p_.own_row());
+  void for_each_row(int batch, Group group, Visit visit) const {
+    const int ratio = p_.groups.ratio;
+    if (p_.overlap && group.follows) {
+      for (int i = 0; i < ratio; ++i) visit(Row{i, i, {batch, group.start - ratio + i}, 0});
+    }
+    for (int i = 0; i < ratio; ++i) {
+      visit(Row{p_.own_row() + i, i, {batch, group.start + i}, p_.own_channel()});
+    }
   }
 
-  // The tile of channels from `channel` on. Consecutive tokens take the place of heads.
+  // A row's tile is read and written where it lies if it is fp32, and otherwise through a spare.
+  [[nodiscard]] bool in_place() const { return p_.dtype == DType::kFloat32; }
+  [[nodiscard]] float* place(const Rows& rows, Row row, int spare) const {
+    if (!in_place()) return by_channel_[spare];
+    return rows.at<float>(row.token) + row.channel + first_channel_;
+  }
+  [[nodiscard]] const float* read(const Rows& rows, Row row) const {
+    if (!in_place()) operand(rows, row.channel).load(row.token, by_channel_.slice(kRead, 1));
+    return place(rows, row, kRead);
+  }
+
+  [[nodiscard]] int columns() const { return weights_.columns; }
+
+  // The tile of channels from `channel` on.
   [[nodiscard]] Operand operand(const Rows& rows, int channel) const {
-    Rows tile = rows.from_channel(channel + first_channel_, p_.dtype);
-    tile.head_stride = tile.row_stride;
-    return {p_.dtype, {tile}, {x_.columns}};
+    return {p_.dtype, {rows.from_channel(channel + first_channel_, p_.dtype)}, {columns()}};
   }
 
-  // The tile's place for a pooled row, in a matrix that is shaped as the bias.
-  [[nodiscard]] Eigen::Map<Eigen::ArrayXf> like_bias(const Rows& matrix, int row) const {
-    const bool own = row >= p_.own_row();
-    float* start = matrix.at<float>({0, own ? row - p_.own_row() : row});
-    return {start + (own ? p_.own_channel() : 0) + first_channel_, x_.columns};
+  // A row's tile of a matrix that is shaped as the bias.
+  [[nodiscard]] float* like_bias(const Rows& matrix, Row row) const {
+    return matrix.at<float>({0, row.position}) + row.channel + first_channel_;
   }
 
   void select_tile(int64_t task) {
     first_channel_ = static_cast<int>(task % tiles(p_)) * kTileChannels;
-    const int columns = std::min(p_.width - first_channel_, kTileChannels);
-    x_.columns = weights_.columns = by_channel_.columns = columns;
+    weights_.columns = by_channel_.columns = std::min(p_.width - first_channel_, kTileChannels);
   }
 
   template <class Visit>
@@ -136,7 +184,7 @@ class Worker {
   }
 
   const Inputs& p_;
-  Panel x_, weights_, by_channel_;
+  Panel weights_, by_channel_;
   int first_channel_ = 0;
 };
 
