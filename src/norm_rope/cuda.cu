@@ -2,9 +2,9 @@
 //
 // A head has two sections, the rotary channels and the rest. In the wide kernels a lane takes 16
 // bytes from the same place in each half of one section, so it holds whole pairs under either
-// pairing, and only the norm's sums cross lanes. A team of lanes takes several heads of one token,
-// which share their angles, and issues all its loads before it uses any. The backward recomputes
-// the norm, and keeps the weight's gradient in registers over all of a block's heads.
+// pairing, and only the norm's sums cross lanes. A team of lanes takes up to two heads of one
+// token, which share their angles, and issues all its loads before it uses any. The backward
+// recomputes the norm, and keeps the weight's gradient in registers over all of a block's heads.
 //
 // The general kernels take any width and alignment: a warp reads each head twice.
 #include <algorithm>
@@ -18,10 +18,12 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kForwardHeads = 4;  // in flight in each thread
-constexpr int kBackwardHeads = 2;
-constexpr int kForwardBlocks = 3;  // on each multiprocessor
+constexpr int kForwardHeads = 2;   // in flight in each thread
+constexpr int kForwardBlocks = 4;  // on each multiprocessor
 constexpr int kBackwardBlocks = 2;
+
+// A weight usually belongs to a single head, and its gradient takes a head's registers.
+TERCET_HOST_DEVICE constexpr int backward_heads(bool weighted) { return weighted ? 1 : 2; }
 
 TERCET_DEVICE float mean(const Inputs& p, float sum) {
   return __fdividef(sum, static_cast<float>(p.width));
@@ -222,19 +224,20 @@ TERCET_DEVICE void write_block_sums(const Inputs& p, const Teams& teams, const L
 template <class T, bool kWeighted>
 __global__ void __launch_bounds__(kPassThreads, kBackwardBlocks)
     differentiate_wide(BackwardParams p, Teams teams, float* sums) {
+  constexpr int kHeads = backward_heads(kWeighted);
   const Lane<T> lane(p, teams);
   const int stride = static_cast<int>(gridDim.x) * teams.per_block();
   typename Lane<T>::Values d_weight;
   for (int first = block_index() * teams.per_block(); first < teams.jobs; first += stride) {
     const Job<T> job(p, teams, lane, first + lane.team());
-    Pieces x[kBackwardHeads], d_out[kBackwardHeads];
+    Pieces x[kHeads], d_out[kHeads];
 #pragma unroll
-    for (int head = 0; head < kBackwardHeads; ++head) {
+    for (int head = 0; head < kHeads; ++head) {
       if (job.has(head)) x[head] = lane.load(job.at(p.x, head));
       if (job.has(head)) d_out[head] = lane.load(job.at(p.d_out, head));
     }
 #pragma unroll
-    for (int head = 0; head < kBackwardHeads; ++head) {
+    for (int head = 0; head < kHeads; ++head) {
       auto n = lane.widened(x[head]), u = lane.widened(d_out[head]);
       if (lane.rotary()) job.turn(p, u, -p.direction);
       const float squares = lane.sum(n.dot(n));
@@ -346,7 +349,7 @@ void forward_gpu(const ForwardParams& p, Launch& launch) {
 }
 
 void backward_gpu(const BackwardParams& p, Launch& launch) {
-  const Teams teams(p, kBackwardHeads, {p.x, p.d_out, p.d_x, Rows{p.weight}});
+  const Teams teams(p, backward_heads(p.weight != nullptr), {p.x, p.d_out, p.d_x, Rows{p.weight}});
   const bool wide = teams.lanes > 0;
   int blocks = wide ? teams.blocks() : ceil_div(p.vectors(), kPassWarps), rows = 0;
   if (p.weight) {

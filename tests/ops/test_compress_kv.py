@@ -33,9 +33,9 @@ CASES = {
     **{f"ratio {r}": {"shape": (3 * r + 1, 24), "ratio": r} for r in (1, 3, 9, 100, 1024)},
     **{
         f"ratio {r} with the overlap": {"shape": (3 * r + 1, 16), "ratio": r, "overlap": True}
-        for r in (1, 5, 128, 1024)
+        for r in (1, 5, 128, 512, 1024)
     },
-    **{f"width {d}": {"shape": (13, 2 * d), "overlap": True} for d in (1, 4, 12, 37, 264)},
+    **{f"width {d}": {"shape": (13, 2 * d), "overlap": True} for d in (1, 4, 12, 37, 520)},
     "no whole group": {"shape": (3, 32)},
     "no tokens": {"shape": (0, 32)},
     "no rows": {"shape": (0, 9, 32)},
@@ -44,7 +44,7 @@ CASES = {
         "shape": (1500, 8),
         "offsets": [0, *itertools.accumulate(i % 11 for i in range(300))],
     },
-    "more keys than the card holds at once": {"shape": (2, 1100, 1024), "ratio": 2},
+    "more keys than the card holds at once": {"shape": (2, 2200, 136), "ratio": 1},
 }
 
 
@@ -55,10 +55,11 @@ def test_matches_the_definition(backend, case):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("width", [136, 5])
-@pytest.mark.parametrize(("ratio", "overlap"), [(4, True), (18, False), (70, True)])
+@pytest.mark.parametrize(("ratio", "overlap"), [(4, True), (18, False), (126, True)])
 def test_every_kernel(general_backend, width, ratio, overlap):
-    options = {"ratio": ratio, "overlap": overlap, "offsets": [0, 3, 3, 144, 220]}
-    shape = 225, width * (2 if overlap else 1)
+    offsets = [0, 3, 3, 2 * ratio + 90, 3 * ratio + 140]
+    options = {"ratio": ratio, "overlap": overlap, "offsets": offsets}
+    shape = offsets[-1] + 5, width * (2 if overlap else 1)
     check(compress, general_backend, compressor_inputs(general_backend.device, shape, **options))
 
 

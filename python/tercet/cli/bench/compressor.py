@@ -93,6 +93,8 @@ def cases() -> Iterator[Case]:
         "ratio4-indexer": replace(short, width=128),
         "ratio16": Groups(32768, 16, 128),
         "ratio128": long,
+        "ratio4-128k": replace(short, tokens=131072),
+        "ratio128-128k": replace(long, tokens=131072),
     }
     for name, shape in shapes.items():
         yield Case(f"compress-forward-{name}", shape, "forward")
