@@ -20,10 +20,10 @@ using namespace gpu;
 
 constexpr int kForwardHeads = 2;   // in flight in each thread
 constexpr int kForwardBlocks = 4;  // on each multiprocessor
-constexpr int kBackwardBlocks = 2;
 
-// A weight usually belongs to a single head, and its gradient takes a head's registers.
+// The same for the backward. A norm with a weight usually has a single head.
 TERCET_HOST_DEVICE constexpr int backward_heads(bool weighted) { return weighted ? 1 : 2; }
+TERCET_HOST_DEVICE constexpr int backward_blocks(bool weighted) { return weighted ? 3 : 2; }
 
 TERCET_DEVICE float mean(const Inputs& p, float sum) {
   return __fdividef(sum, static_cast<float>(p.width));
@@ -222,7 +222,7 @@ TERCET_DEVICE void write_block_sums(const Inputs& p, const Teams& teams, const L
 }
 
 template <class T, bool kWeighted>
-__global__ void __launch_bounds__(kPassThreads, kBackwardBlocks)
+__global__ void __launch_bounds__(kPassThreads, backward_blocks(kWeighted))
     differentiate_wide(BackwardParams p, Teams teams, float* sums) {
   constexpr int kHeads = backward_heads(kWeighted);
   const Lane<T> lane(p, teams);
@@ -353,7 +353,7 @@ void backward_gpu(const BackwardParams& p, Launch& launch) {
   const bool wide = teams.lanes > 0;
   int blocks = wide ? teams.blocks() : ceil_div(p.vectors(), kPassWarps), rows = 0;
   if (p.weight) {
-    blocks = std::min(blocks, kBackwardBlocks * launch.multiprocessors());
+    blocks = std::min(blocks, backward_blocks(true) * launch.multiprocessors());
     rows = wide ? blocks : blocks * kPassWarps;
   }
   float* sums = launch.take<float>(int64_t{rows} * p.width);
