@@ -168,6 +168,23 @@ def test_experts_that_are_chosen_or_spread_over_ranks_run_the_stock_code():
     assert_identical(*(routed(experts, [[0, 1], [1, 0]]) for experts in both))
 
 
+def test_checkpointing_repeats_only_the_experts_first_product():
+    class Products(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.ops.aten._grouped_mm.default
+            return function(*args, **kwargs or {})
+
+    model = patched("deepseek_v32")
+    with Products() as plain:
+        step(model, tokens(1, 9))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with Products() as checkpointed:
+        step(model, tokens(1, 9))
+    assert (plain.count, checkpointed.count) == (6, 7)
+
+
 def test_norms_and_experts_that_are_already_replaced_are_left():
     model = stock("deepseek_v32")
     names = {"model.norm", "model.layers.1.mlp.experts"}

@@ -74,5 +74,18 @@ class Experts(Replacement):
         return out.to(hidden_states.dtype)
 
 
+class Mixture(Replacement):
+    """A checkpoint repeats a layer only up to its last product, so the largest goes last."""
+
+    summary = "shared experts before the routed ones"
+    optional = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        shared = self.shared_experts(hidden_states)
+        _, weights, choices = self.gate(hidden_states)
+        routed: Tensor = self.experts(hidden_states.flatten(0, -2), choices, weights)
+        return routed.view_as(hidden_states).add(shared)
+
+
 def _count(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, dtype=like.dtype, device=like.device)

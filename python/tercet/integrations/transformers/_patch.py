@@ -12,7 +12,7 @@ from tercet.integrations.transformers import _experts, _hooks, _kimi, _mla, _nor
 from tercet.integrations.transformers._swap import Replacement, swap
 from tercet.integrations.transformers._training import IndexerTraining
 
-_SHARED = {"Experts": _experts.Experts, "RMSNorm": _norm.Norm}
+_SHARED = {"MoE": _experts.Mixture, "Experts": _experts.Experts, "RMSNorm": _norm.Norm}
 
 # For each model type: the prefix of its classes' names, and what replaces each class.
 _MODELS: dict[str, tuple[str, dict[str, type[Replacement]]]] = {
