@@ -44,18 +44,19 @@ def _stock(problem: ModelProblem, experts: str, fla: bool) -> Callable[[], Tenso
     return functools.partial(problem.losses, problem.weights.stock(experts, fla=fla))
 
 
-def _forms(name: str, *, fla: bool) -> Iterator[Contender]:
-    for experts in ("grouped_mm", "eager"):
-        prepare = functools.partial(_stock, experts=experts, fla=fla)
-        yield Contender(name, prepare, f"{experts} experts")
+def _peer(name: str, experts: str, *, fla: bool = False) -> Contender:
+    return Contender(
+        name, functools.partial(_stock, experts=experts, fla=fla), f"{experts} experts"
+    )
 
 
 def cases() -> Iterator[Case]:
-    stock, fla = tuple(_forms("stock", fla=False)), tuple(_forms("stock with FLA", fla=True))
+    stock = _peer("stock", "grouped_mm"), _peer("stock", "eager")
+    kimi = stock[0], _peer("stock with FLA", "grouped_mm", fla=True)
     for name, model, lengths, peers in (
-        ("v32", V32, (8, 10, 12, 16, 64), stock),
+        ("v32", V32, (8, 9, 10, 12, 16, 64), stock),
         ("v4", V4, (8, 10, 12, 16, 64), stock),
-        ("kimi", KIMI, (8, 12, 16, 64), stock + fla),
+        ("kimi", KIMI, (8, 12, 16, 64), kimi),
     ):
         for length in lengths:
             shape = Training(model, length * K)
