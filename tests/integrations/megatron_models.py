@@ -32,6 +32,11 @@ RANDOM = "megatron.core.tensor_parallel.random"
 RECOMPUTE = "megatron.core.activation_policy.recompute.checkpointing"
 
 LENGTH = 48
+# By default Megatron rounds the indexer's weights to bf16, even in an fp32 model.
+FP32_WEIGHTS = {
+    "dsa_indexer_weights_proj_output_dtype": "fp32",
+    "dsa_indexer_weights_proj_use_quantization": False,
+}
 SMALL = {
     "hidden_size": 32,
     "q_lora_rank": 16,
@@ -42,8 +47,7 @@ SMALL = {
     "dsa_indexer_n_heads": 16,  # with few, scores of exactly 0 would tie
     "dsa_indexer_head_dim": 16,
     "dsa_indexer_topk": 6,
-    "dsa_indexer_weights_proj_output_dtype": "fp32",
-    "dsa_indexer_weights_proj_use_quantization": False,
+    **FP32_WEIGHTS,
     "init_method_std": 0.2,
     "cp_comm_type": "allgather",
 }
@@ -73,22 +77,23 @@ def megatron(device, tp=1, cp=1):
     example()
     from megatron.core import parallel_state, tensor_parallel
 
+    on_gpu = torch.device(device).type == "cuda"
     with ExitStack() as stack:
         # Compiling would take minutes: Megatron's mHC, and its C++ that refills a freed tensor.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(mock.patch(f"{RECOMPUTE}._get_share_storage", return_value=_refill))
         if not dist.is_initialized():
-            stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"))
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            stack.enter_context(mock.patch.dict(os.environ, loopback))
+            backend = "nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
-        if torch.device(device).type == "cpu":
+        if not on_gpu:
             for name, value in _WITHOUT_A_GPU.items():
                 stack.enter_context(mock.patch(name, value))
-        else:
-            stack.enter_context(torch.random.fork_rng([0]))
         parallel_state.initialize_model_parallel(tp, context_parallel_size=cp)
         stack.callback(parallel_state.destroy_model_parallel)
-        if torch.device(device).type == "cuda":
+        if on_gpu:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
         yield
 
@@ -105,6 +110,7 @@ def _rotary_on_cpu(self, length, offset, packed, _group):
 
 _WITHOUT_A_GPU = {
     "torch.cuda.current_device": lambda: "cpu",
+    "torch.cuda.current_stream": mock.Mock(),
     "megatron.core.models.common.embeddings.RotaryEmbedding._get_cached_emb": _rotary_on_cpu,
     f"{RANDOM}._get_cuda_rng_state": lambda **_: None,
     f"{RANDOM}._set_cuda_rng_state": lambda *_, **__: None,

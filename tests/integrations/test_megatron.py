@@ -3,6 +3,7 @@
 import copy
 import importlib
 import re
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import tercet
 from integrations.megatron_models import (
     DENSE,
     DSA,
+    FP32_WEIGHTS,
     LENGTH,
     SHARED,
     SUMMED,
@@ -172,54 +174,80 @@ def test_a_connection_has_megatrons_maths(on, size, spread, dropout, autocast):
     assert_accurate(actual, expected, torch.float32)
 
 
+@pytest.mark.parametrize("recompute", [{}, selective("mhc")], ids=["kept", "recomputed"])
+def test_under_megatrons_ddp(on, recompute):
+    """Its buckets count on one gradient for each parameter, and a checkpoint nests a backward."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    gradients = []
+    for run in (step, patched_step):
+        model = stock(**recompute)
+        options = DistributedDataParallelConfig(overlap_grad_reduce=True)
+        groups = example().ProcessGroupCollection.use_mpu_process_groups()
+        wrapped = DistributedDataParallel(model.config, options, model, pg_collection=groups)
+        if run is patched_step:
+            patch(wrapped)
+        for _ in range(2):
+            wrapped.zero_grad_buffer()
+            run(wrapped, batch())
+            wrapped.finish_grad_sync()
+        gradients.append(torch.cat([p.main_grad.flatten() for p in model.parameters()]))
+    assert gradients[0].any()
+    assert_close(gradients[1], gradients[0], 1e-4)
+
+
+V32 = {
+    "num_layers": 1,
+    "hidden_size": 7168,
+    "ffn_hidden_size": 256,
+    "q_lora_rank": 1536,
+    "num_attention_heads": 128,
+    "dsa_indexer_n_heads": 64,
+    "dsa_indexer_topk": 256,
+    "perform_initialization": False,
+    "use_cpu_initialization": False,
+}
+
+
+@contextmanager
+def picking(picks):
+    """Makes Megatron take these picks, which must be nearly its own."""
+    dsa = importlib.import_module(DSA)
+    naive = dsa.fused_qk_topk_naive
+
+    def replay(*args, **kwargs):
+        scores, own = naive(*args, **kwargs)
+        assert (own[..., None] == picks[..., None, :]).any(dim=-1).float().mean() > 0.98
+        return scores, picks.long()
+
+    with mock.patch.object(dsa, "fused_qk_topk_naive", replay):
+        yield
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("loss", [{}, DENSE], ids=["sparse", "dense"])
 def test_real_widths_take_sm90(loss):
-    """Against Megatron in fp32 on the same weights, and with our picks, which rounding may swap."""
+    """In bf16, as near to Megatron's fp32 as its own bf16 is. Rounding would swap some picks."""
     if reason := why_unavailable("sm90"):
         pytest.skip(reason)
-    sizes = {"hidden_size": 7168, "ffn_hidden_size": 256, "q_lora_rank": 1536, "num_layers": 1}
-    sizes |= {"num_attention_heads": 128, "dsa_indexer_n_heads": 64, "dsa_indexer_topk": 256}
-    sizes |= {"perform_initialization": False, "use_cpu_initialization": False, **loss}
     with megatron("cuda"):
-        model, inputs = stock(sizes, params_dtype=torch.bfloat16), batch([700, 324])
+        model, inputs = stock(V32, **loss, params_dtype=torch.bfloat16), batch([700, 324])
         for parameter in model.parameters():
             if parameter.dim() == 2:
                 parameter.data.normal_(std=parameter.shape[1] ** -0.5)
-        exact = stock(
-            sizes
-            | {
-                "dsa_indexer_weights_proj_output_dtype": "fp32",
-                "dsa_indexer_weights_proj_use_quantization": False,
-            }
-        )
-        exact.load_state_dict(model.state_dict())
+        rounded = stock(V32, **loss, params_dtype=torch.bfloat16)
+        exact = stock(V32, **loss, **FP32_WEIGHTS)
+        for twin in (rounded, exact):
+            twin.load_state_dict(model.state_dict())
+
         patch(model)
-        picks, index_topk = [], tercet.index_topk
-        with mock.patch(
-            "tercet.index_topk", lambda *args: picks.append(index_topk(*args)) or picks[0]
-        ):
+        with mock.patch("tercet.sparse_attention", wraps=tercet.sparse_attention) as attend:
             actual, ran = patched_step(model, inputs)
-        assert {backend for _, backend in ran} == {"sm90"}
+        with picking(attend.call_args.args[2]):
+            expected, theirs = step(exact, inputs), step(rounded, inputs)
 
-        dsa = importlib.import_module(DSA)
-        naive = dsa.fused_qk_topk_naive
-
-        def replay(*args, **kwargs):
-            scores, own = naive(*args, **kwargs)
-            kept = (own[..., None] == picks[0][..., None, :]).any(dim=-1)
-            assert kept.float().mean() > 0.98
-            return scores, picks[0].long()
-
-        with mock.patch.object(dsa, "fused_qk_topk_naive", replay):
-            expected = step(exact, inputs)
-            rounded = stock(sizes, params_dtype=torch.bfloat16)
-            rounded.load_state_dict(model.state_dict())
-            theirs = step(rounded, inputs)
+    assert {backend for _, backend in ran} == {"sm90"}
     assert actual.keys() == expected.keys()
-    for name, truth in expected.items():
-        their_error = float((theirs[name] - truth).norm() / truth.norm())
-        print(name, float((actual[name] - truth).norm() / truth.norm()), their_error)
     for name, truth in expected.items():
         their_error = float((theirs[name] - truth).norm() / truth.norm())
         assert_close(actual[name], truth, max(1.5e-2, 1.25 * their_error), name)
