@@ -200,6 +200,16 @@ def test_the_limit_of_kda_on_sm90(gpu_backend, monkeypatch):
         plan(2**19)
 
 
+def test_the_limit_of_elements():
+    def plan(blocks):
+        q, table = torch.empty(1, 1, 2**16), torch.empty(1, dtype=torch.int32)
+        tercet.index_topk(q, q.expand(blocks, 2**16, -1), q[..., 0], 1, block_table=table)
+
+    plan(2**16)
+    with pytest.raises(ValueError, match=r"k must have at most 2\^48 elements"):
+        plan(2**16 + 1)
+
+
 def test_the_limit_of_paged_keys():
     def plan(pages):
         q, pool = torch.empty(1, 1, 1), torch.empty(1, 2**15, 1)
