@@ -102,6 +102,10 @@ def test_the_lists_of_padding_may_hold_anything(checked_device):
 
 def on_bad_and_good_values(backend, operator):
     inputs = operator.make(backend.device, 4, batch=2, keys=70, mask="random")
+    if inputs.get("reduction") == "mean":  # its divisor reads the ranges as they are given
+        inputs["reduction"] = "sum"
+    if operator.function == "sink_attention":  # as does the default of this
+        inputs["live"] = torch.ones(4, dtype=torch.bool, device=backend.device)
     return [operator.run(backend, each) for each in with_bad_values(inputs)]
 
 
