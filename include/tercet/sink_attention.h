@@ -1,6 +1,6 @@
 // Parameter sinks: M learned keys and values that join the softmax of an attention.
 //
-//   forward    SparseAttention into the leading channels of a zeroed `out`, then MergeSinks
+//   forward    SparseAttention into the leading channels of `out`, then MergeSinks
 //   backward   AttentionDelta; SparseAttentionBackward with the merged lse and that delta;
 //              then MergeSinksBackward
 #pragma once
@@ -31,6 +31,9 @@ struct MergeSinks {
   TensorView out;       // updated, as q, [T, H, V]
   TensorView lse;       // updated, fp32 [T, H]
   TensorView residual;  // optional and updated, as out: what rounding took from it
+
+  // The last channels of out and residual, which the attention left unwritten. They count as zero.
+  int64_t further_channels = 0;
 };
 
 // delta = d_out . (out + residual)

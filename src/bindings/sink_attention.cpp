@@ -14,7 +14,8 @@ SinkInputs sinks(Reader& in) {
 
 }  // namespace
 
-TERCET_OPERATOR(merge_sinks, MergeSinks{sinks(in), in.tensor(), in.tensor(), in.tensor()})
+TERCET_OPERATOR(merge_sinks,
+                MergeSinks{sinks(in), in.tensor(), in.tensor(), in.tensor(), in.integer()})
 
 TERCET_OPERATOR(attention_delta, AttentionDelta{in.tensor(), in.tensor(), in.tensor(), in.tensor()})
 

@@ -1,4 +1,4 @@
-// Thin wrappers for Hopper's tensor copies (TMA), which bring consecutive tokens into panels.
+// Thin wrappers for Hopper's tensor copies (TMA), between consecutive tokens and panels.
 #pragma once
 
 #include <cuda.h>
@@ -44,6 +44,17 @@ class TensorMap {
         " [%2], [%3, {%4, %5, %6, %7}], [%0];" ::"r"(shared_address(&full)),
         "n"(kTokens * kPanelRowBytes), "r"(shared_address(to)), "l"(&map_), "r"(channel),
         "r"(first.row), "r"(head), "r"(first.batch)
+        : "memory");
+  }
+
+  // The reverse, which leaves out what lies past either end. It returns once `from` has been read,
+  // whose writers must have called fence_proxy_async.
+  TERCET_DEVICE void store(const void* from, Token first, int head, int channel) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+        "cp.async.bulk.commit_group;\n"
+        "cp.async.bulk.wait_group.read 0;" ::"l"(&map_),
+        "r"(channel), "r"(first.row), "r"(head), "r"(first.batch), "r"(shared_address(from))
         : "memory");
   }
 

@@ -79,6 +79,8 @@ Call prepare(const MergeSinks& op, const Options& options) {
   p.lse = check.rows("lse", op.lse, DType::kFloat32, {length, p.heads});
   p.residual =
       check.optional_rows("residual", op.residual, p.dtype, {length, p.heads, p.value_dim});
+  p.written_dim =
+      p.value_dim - check.in_range("further_channels", op.further_channels, 0, p.value_dim - 1);
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},

@@ -4,6 +4,7 @@
 //   forward   z = q k^T, p = keep exp(z - max), out = shares.old out + shares.sinks p v
 //   backward  r = exp(z - lse), dz = scale r (D d_out v^T - delta) with D = keep / keep_prob,
 //             d_q += dz k, and the task's own sums of d_k = dz^T q and d_v = (r D)^T d_out
+#include <cstring>
 #include <numeric>
 
 #include "cpu/convert.h"
@@ -235,6 +236,24 @@ class Backward : Walk {
   int* in_order_;
 };
 
+void clear_further_channels(const ForwardParams& p, const Launch& launch) {
+  const size_t bytes = static_cast<size_t>(p.value_dim - p.written_dim) * size_bytes(p.dtype);
+  for (const Rows& rows : {p.out, p.residual}) {
+    if (!rows || bytes == 0) continue;
+    const Rows further = rows.from_channel(p.written_dim, p.dtype);
+    parallel_for(launch.threads(), p.queries.count(), [&](int64_t index) {
+      const Token query = p.queries[static_cast<int>(index)];
+      for (int head = 0; head < p.heads; ++head) {
+        if (p.dtype == DType::kFloat32) {
+          std::memset(further.at<float>(query, head), 0, bytes);
+        } else {
+          std::memset(further.at<uint16_t>(query, head), 0, bytes);
+        }
+      }
+    });
+  }
+}
+
 // Adds up each group's parts of `sums`, and rounds them into the gradient.
 void store_sums(const Inputs& p, const Launch& launch, Panel sums, const Rows& gradient) {
   const Tasks tasks(p);
@@ -277,6 +296,7 @@ class Delta {
 }  // namespace
 
 void forward_cpu(const ForwardParams& p, Launch& launch) {
+  if (!launch.planning()) clear_further_channels(p, launch);
   for_each_task<Forward>(p, launch, Tasks(p).count(),
                          [](Forward& worker, int64_t task) { worker.run(task); });
 }

@@ -35,8 +35,9 @@ struct Inputs {
 
 struct ForwardParams : Inputs {
   Rows out;
-  Rows lse;       // fp32
-  Rows residual;  // optional
+  Rows lse;         // fp32
+  Rows residual;    // optional
+  int written_dim;  // the channels of out and residual that hold something yet
 };
 
 struct DeltaParams {

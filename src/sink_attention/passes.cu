@@ -50,6 +50,16 @@ TERCET_DEVICE void store_quad(const Rows& vectors, const Head& own, int first_si
 }
 
 template <class T>
+__global__ void __launch_bounds__(kPassThreads) clear_further(ForwardParams p) {
+  const Head own(p.queries, p.heads);
+  if (!own.real) return;
+  for (int i = p.written_dim + lane_index() % kHeadLanes; i < p.value_dim; i += kHeadLanes) {
+    p.out.at<T>(own.query, own.head)[i] = T{};
+    if (p.residual) p.residual.at<T>(own.query, own.head)[i] = T{};
+  }
+}
+
+template <class T>
 __global__ void __launch_bounds__(kPassThreads)
     weigh_forward(ForwardParams p, Slab slab, ForwardScratch scratch) {
   const Head own(slab.queries, p.heads);
@@ -151,6 +161,13 @@ __global__ void __launch_bounds__(kPassThreads)
 }
 
 }  // namespace
+
+void clear_further_channels(const ForwardParams& p, const Launch& launch) {
+  if (p.written_dim == p.value_dim) return;
+  with_float_type(p.dtype, [&]<class T>() {
+    enqueue(launch, clear_further<T>, Head::grid(p.queries, p.heads), p);
+  });
+}
 
 void weigh(const ForwardParams& p, const Launch& launch, Slab slab, const ForwardScratch& scratch) {
   with_float_type(p.dtype, [&]<class T>() {

@@ -61,11 +61,15 @@ struct ForwardScratch {
   Rows shares;
 };
 
-struct BackwardScratch {
-  Rows dots, value_dots;  // fp32: q . key and d_out . value
-  Rows weights;           // keep exp(z - lse)
+// What the sinks' gradients are summed from.
+struct Terms {
+  Rows weights;  // keep exp(z - lse)
   Rows d_dots;
   Rows picks;  // int32: a query's row, or -1 if it sees no sink
+};
+
+struct BackwardScratch : Terms {
+  Rows dots, value_dots;  // fp32: q . key and d_out . value
 };
 
 // A gradient of the sinks in fp32, as [parts, batch, sink heads, sinks, width]. Each part sums its
@@ -86,6 +90,8 @@ struct Sums {
   void clear(const Launch& launch) const;
   void round_into(const Inputs& p, const Launch& launch, const Rows& gradient, float factor) const;
 };
+
+void clear_further_channels(const ForwardParams& p, const Launch& launch);
 
 // From the dot products to the rest of the scratch. The first also updates lse.
 void weigh(const ForwardParams& p, const Launch& launch, Slab slab, const ForwardScratch& scratch);

@@ -259,6 +259,7 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocks)
 
 template <class Tiling, class T>
 void forward(const ForwardParams& p, Launch& launch) {
+  if (!launch.planning()) clear_further_channels(p, launch);
   if (p.sinks == 0) return;
   const Slabs slabs(p, sizeof(float) + sizeof(T));
   const ForwardScratch scratch{slabs.take_vectors<float>(launch), slabs.take_vectors<T>(launch),
@@ -275,14 +276,13 @@ void forward(const ForwardParams& p, Launch& launch) {
   });
 }
 
-template <class Tiling, class T>
-void backward(const BackwardParams& p, Launch& launch) {
-  if (p.sinks == 0 || p.queries.batch == 0) return;
-  const Slabs slabs(p, 2 * (sizeof(float) + sizeof(T)));
-  const BackwardScratch scratch{slabs.take_vectors<float>(launch),
-                                slabs.take_vectors<float>(launch), slabs.take_vectors<T>(launch),
-                                slabs.take_vectors<T>(launch), slabs.take<int>(launch, 1, 1)};
-  const Channels q{p.q, p.widths}, d_q{p.d_q, p.widths}, d_out{{p.d_out}, {p.value_dim}};
+// The sinks' gradients, from the terms that find_terms(slab, terms) gives for each slab.
+template <class Tiling, class T, class FindTerms>
+void sum_gradients(const BackwardParams& p, Launch& launch, const Slabs& slabs,
+                   FindTerms find_terms) {
+  const Terms terms{slabs.take_vectors<T>(launch), slabs.take_vectors<T>(launch),
+                    slabs.take<int>(launch, 1, 1)};
+  const Channels q{p.q, p.widths}, d_out{{p.d_out}, {p.value_dim}};
   // As many parts as fill the card once, if each gets some rows.
   const auto take_sums = [&](const Channels& x) {
     constexpr int64_t kPartRows = 256;
@@ -297,23 +297,34 @@ void backward(const BackwardParams& p, Launch& launch) {
   d_keys.clear(launch);
   d_values.clear(launch);
   slabs.for_each([&](Slab slab) {
-    const auto by_sinks = Place<Tiling>::grid(p, slab, ceil_div(p.sinks, kTileColumns));
     const auto add_to = [&](const Sums& sums, const Rows& weights, const Channels& x) {
       const gpu::Grid grid{gradient_tiles<Tiling>(p, x) * sums.parts, Tiling::kThreads,
                            Tiling::kDynamicBytes};
-      gpu::enqueue(launch, collect<Tiling, T>, grid, p, slab, weights, x, scratch.picks, sums);
+      gpu::enqueue(launch, collect<Tiling, T>, grid, p, slab, weights, x, terms.picks, sums);
     };
-    gpu::enqueue(launch, project<Tiling, T>, by_sinks, p, slab, q, p.keys, scratch.dots);
-    gpu::enqueue(launch, project<Tiling, T>, by_sinks, p, slab, d_out, p.values,
-                 scratch.value_dots);
-    weigh(p, launch, slab, scratch);
-    gpu::enqueue(launch, mix<Tiling, T>, Place<Tiling>::grid(p, slab, d_q.pieces()), p, slab,
-                 scratch.d_dots, p.keys, d_q, Rows{}, Rows{});
-    add_to(d_keys, scratch.d_dots, q);
-    add_to(d_values, scratch.weights, d_out);
+    find_terms(slab, terms);
+    add_to(d_keys, terms.d_dots, q);
+    add_to(d_values, terms.weights, d_out);
   });
   d_keys.round_into(p, launch, p.d_keys, 1);
   d_values.round_into(p, launch, p.d_values, p.dropout.factor);
+}
+
+template <class Tiling, class T>
+void backward(const BackwardParams& p, Launch& launch) {
+  if (p.sinks == 0 || p.queries.batch == 0) return;
+  const Slabs slabs(p, 2 * (sizeof(float) + sizeof(T)));
+  const Rows dots = slabs.take_vectors<float>(launch);
+  const Rows value_dots = slabs.take_vectors<float>(launch);
+  const Channels q{p.q, p.widths}, d_q{p.d_q, p.widths}, d_out{{p.d_out}, {p.value_dim}};
+  sum_gradients<Tiling, T>(p, launch, slabs, [&](Slab slab, const Terms& terms) {
+    const auto by_sinks = Place<Tiling>::grid(p, slab, ceil_div(p.sinks, kTileColumns));
+    gpu::enqueue(launch, project<Tiling, T>, by_sinks, p, slab, q, p.keys, dots);
+    gpu::enqueue(launch, project<Tiling, T>, by_sinks, p, slab, d_out, p.values, value_dots);
+    weigh(p, launch, slab, {terms, dots, value_dots});
+    gpu::enqueue(launch, mix<Tiling, T>, Place<Tiling>::grid(p, slab, d_q.pieces()), p, slab,
+                 terms.d_dots, p.keys, d_q, Rows{}, Rows{});
+  });
 }
 
 }  // namespace tercet::sink_attention

@@ -13,6 +13,7 @@ KERNELS = {
     ("sparse_attention", "backward"): "HGMMA",
     ("sparse_attention", "forward_narrow"): "HGMMA",
     ("sparse_attention", "ranges"): "HGMMA",
+    ("sink_attention", "fused"): "HGMMA",
     ("sink_attention", "project"): "HGMMA",
     ("sink_attention", "mix"): "HGMMA",
     ("sink_attention", "collect"): "HGMMA",

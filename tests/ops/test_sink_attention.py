@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tercet
+from support.backends import why_unavailable
 from support.checks import for_reference
 from support.compare import assert_accurate, assert_close, assert_identical, assert_zero
 from support.inputs import int32, named
@@ -22,8 +23,11 @@ CASES = {
     "values as narrow as the keys'": FEW | {"out_width": 512},
     "one sink": FEW | {"sinks": 1},
     "no sinks": FEW | {"sinks": 0},
+    "values that end inside a panel": FEW | {"out_width": 520},
+    "sinks that end inside a draw": FEW | {"sinks": 101, "keep_prob": 0.8},
+    "one sink too many to fuse": FEW | {"sinks": 129},
     "sinks past a tile": {"queries": 3, "heads": 2, "sinks": 203, "keep_prob": 0.9},
-    "queries past a tile": {"queries": 150, "heads": 2, "sinks": 9, "slots": 4, "keep_prob": 0.9},
+    "queries past a tile": {"queries": 203, "heads": 2, "sinks": 9, "slots": 4, "keep_prob": 0.9},
     "several parts": {"queries": 175, "heads": 3, "sinks": 5, "slots": 2, "mask": "documents"},
     "sink heads": {"queries": 5, "heads": 6, "sink_heads": 3, "keep_prob": 0.6},
     "a sink head for each": FEW | {"sink_heads": 4},
@@ -44,9 +48,9 @@ def test_matches_the_definition(backend, case):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("keep_residual", [False, True])
-def test_every_kernel(backend, keep_residual):
-    sizes = {"queries": 3, "heads": 2, "sinks": 11, "slots": 5, "separate_rope": True}
+@pytest.mark.parametrize(("sinks", "keep_residual"), [(11, False), (11, True), (131, True)])
+def test_every_kernel(backend, sinks, keep_residual):
+    sizes = {"queries": 3, "heads": 2, "sinks": sinks, "slots": 5, "separate_rope": True}
     inputs = sink_inputs(backend.device, **sizes, keep_prob=0.8, mask="documents")
     check_sinks(backend, inputs, keep_residual=keep_residual)
 
@@ -57,6 +61,23 @@ def test_any_width(general_backend, dtype, latent, rope, out_width):
     widths = {"latent": latent, "rope": rope, "out_width": out_width, "separate_rope": True}
     inputs = sink_inputs(general_backend.device, queries=70, heads=2, dtype=dtype, **widths)
     check_sinks(general_backend, inputs | {"keep_prob": 0.75})
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*takes the slower cuda backend")
+@pytest.mark.parametrize(
+    ("latent", "rope", "out_width"), [(24, 8, 40), (136, 72, 264), (72, 0, 72)]
+)
+def test_the_sinks_take_sm90_where_the_keys_cannot(latent, rope, out_width):
+    """More tiles than a card has SMs, so that each block takes several."""
+    if reason := why_unavailable("sm90"):
+        pytest.skip(reason)
+    widths = {"latent": latent, "rope": rope, "out_width": out_width, "separate_rope": True}
+    sizes = {"queries": 400, "heads": 100, "sink_heads": 2, "sinks": 77, "mask": "documents"}
+    inputs = sink_inputs("cuda", **sizes, **widths, keep_prob=0.75)
+    with tercet.record_backends() as plans:
+        check_sinks(tercet, inputs, keep_residual=True)
+    assert {plan.backend for plan in plans if "sinks" in plan.operator} == {"sm90"}
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -156,6 +177,13 @@ def test_views(backend):
     inputs["q"] = inputs["q"].transpose(0, 2).contiguous().transpose(0, 2)
     inputs["d_out"] = inputs["d_out"][0, 0, 0, 0].expand_as(inputs["d_out"])
     check_sinks(backend, inputs)
+
+
+def test_one_row_for_every_query_and_head(backend):
+    inputs = sink_inputs(backend.device, batch=2, **FEW)
+    check_sinks(
+        backend, inputs | {x: inputs[x][0, 0, 0].expand_as(inputs[x]) for x in ("q", "d_out")}
+    )
 
 
 def test_the_sinks_gradients_always_repeat(backend):

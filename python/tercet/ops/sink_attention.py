@@ -222,11 +222,9 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     narrow = [None if x is None else x[..., :value_dim] for x in wide]
     outputs = narrow[0], key_lse, narrow[1], key_max if return_max else None
     launch("sparse_attention", backend, out.device, *inputs, *outputs)
-    for x in wide:
-        if x is not None:
-            x[..., value_dim:].zero_()
     lse.copy_(key_lse)
-    _launch_sinks("merge_sinks", (*inputs, *args[_SINK_KEYS:]), (out, lse, wide[1]))
+    further = out.shape[-1] - value_dim
+    _launch_sinks("merge_sinks", (*inputs, *args[_SINK_KEYS:]), (out, lse, wide[1]), further)
     return results
 
 

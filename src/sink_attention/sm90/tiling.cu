@@ -1,10 +1,12 @@
-// Parameter sinks on Hopper: the products of products.cuh, on a 128 x 128 tile of wgmma.
+// Parameter sinks on Hopper: the products of products.cuh, on a 128 x 128 tile of wgmma. Where
+// the fused kernels apply, only `collect` runs here.
 //
 // Each of a block's two warpgroups owns 64 rows. All threads copy the operands into a ring of three
 // stages (96 KiB), two steps ahead of the products. Two blocks of at most 128 registers share an
 // SM, so that one's first and last trips to memory hide under the other's work.
 #include "cuda/panel.cuh"
 #include "sink_attention/products.cuh"
+#include "sink_attention/sm90/fused.cuh"
 
 namespace tercet::sink_attention::sm90 {
 namespace {
@@ -127,9 +129,18 @@ struct Tiling {
 }  // namespace tercet::sink_attention::sm90
 
 void tercet::sink_attention::forward_sm90(const ForwardParams& p, Launch& launch) {
-  gpu::with_half_type(p.dtype, [&]<class T>() { forward<sm90::Tiling, T>(p, launch); });
+  if (!sm90::fuses(p)) {
+    gpu::with_half_type(p.dtype, [&]<class T>() { forward<sm90::Tiling, T>(p, launch); });
+  } else if (!launch.planning()) {
+    sm90::merge_fused(p, launch);
+  }
 }
 
 void tercet::sink_attention::backward_sm90(const BackwardParams& p, Launch& launch) {
-  gpu::with_half_type(p.dtype, [&]<class T>() { backward<sm90::Tiling, T>(p, launch); });
+  gpu::with_half_type(p.dtype, [&]<class T>() {
+    if (!sm90::fuses(p)) return backward<sm90::Tiling, T>(p, launch);
+    sum_gradients<sm90::Tiling, T>(
+        p, launch, Slabs(p, 2 * sizeof(T)),
+        [&](Slab slab, const Terms& terms) { sm90::differentiate_fused(p, launch, slab, terms); });
+  });
 }

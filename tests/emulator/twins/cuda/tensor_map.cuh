@@ -30,6 +30,19 @@ class TensorMap {
     emulator::bulk_load(shared_address(to), box, sizeof box, &full);
   }
 
+  void store(const void* from, Token first, int head, int channel) const {
+    if (!rows_ || !rows_.aligned(DType::kFloat16)) emulator::fail("uses a bad tensor map");
+    if (shared_address(from) % 1024 != 0) emulator::fail("misaligns a swizzled tensor copy");
+    const bool exists = head < heads_ && first.batch < tokens_.batch;
+    for (int row = 0; exists && row < std::min(kTokens, tokens_.length - first.row); ++row) {
+      auto* to = rows_.at<uint16_t>({first.batch, first.row + row}, head) + channel;
+      for (int i = 0; i < std::min(kPanelSide, width_ - channel); i += 8)
+        emulator::bulk_store(to + i, shared_address(from) + panel_offset_bytes(row, i / 8), 16);
+    }
+    emulator::bulk_commit();
+    emulator::bulk_wait(0);
+  }
+
  private:
   Rows rows_;
   Tokens tokens_;
