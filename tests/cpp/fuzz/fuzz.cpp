@@ -79,6 +79,7 @@ Outcome attempt(Recipe recipe, uint64_t seed, char garbage, bool verbose) {
 
   size_t bytes = 0;
   Outcome outcome{refusal_of([&] { bytes = call.plan(options).workspace_bytes; })};
+  EXPECT_LT(bytes, size_t{1} << 62) << "the size of the workspace has wrapped";
   if (!outcome.refusal.empty()) {
     EXPECT_EQ(refusal_of([&] { call.run({}, options); }), outcome.refusal);
   } else if (const Workspace workspace = trial.workspace(bytes); trial.can_run()) {

@@ -26,7 +26,14 @@ Trial::Trial(uint64_t seed, char garbage)
       garbage_(garbage),
       fault_odds_(pick<int64_t>({0, 0, 40, 20, 10, 5})),
       special_floats_(one_in(4)),
-      work_budget_(one_in(8) ? (one_in(8) ? 1 << 17 : 1 << 14) : 1 << 9) {}
+      work_budget_(one_in(8) ? (one_in(8) ? 1 << 17 : 1 << 14) : 1 << 9) {
+  // Sizes that only a plan can take. Together they may pass a limit.
+  if (one_in(8)) {
+    work_budget_ = 0x1p60;
+    spoiled_ = true;
+    can_run_ = false;
+  }
+}
 
 // The standard's distributions differ between libraries.
 int64_t Trial::between(int64_t least, int64_t most) {
@@ -47,9 +54,10 @@ int64_t Trial::wild_integer() {
 
 int64_t Trial::size(int64_t least, int64_t most, int power) {
   int64_t size = one_in(12) ? least : between(std::max<int64_t>(least, 1), kTinySize);
-  if (one_in(3)) {  // often beside a power of two, where blocks end
+  if (one_in(can_run_ ? 3 : 2)) {  // often beside a power of two, where blocks end
     const auto room = static_cast<uint64_t>(std::pow(work_budget_ / work_, 1.0 / power));
-    const int64_t block = int64_t{1} << between(0, static_cast<int>(std::bit_width(room)) - 1);
+    const int bits = std::min(static_cast<int>(std::bit_width(room)), 32);
+    const int64_t block = int64_t{1} << between(0, bits - 1);
     size = flip() ? block + between(-1, 1) : between(block / 2, block);
   }
   size = std::clamp(size, least, most);
