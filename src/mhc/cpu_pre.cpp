@@ -216,7 +216,8 @@ void pre_cpu(const PreParams& p, Launch& launch) {
 void pre_backward_cpu(const PreBackwardParams& p, Launch& launch) {
   const int pieces = p.streams * Piece::count(p);
   const int share = ceil_div(std::max(p.tokens, 1), ceil_div(kWantedTasks, pieces));
-  const int run_tokens = round_up(share, kGroupTokens), runs = ceil_div(p.tokens, run_tokens);
+  const int run_tokens = round_up(share, kGroupTokens);
+  const auto runs = static_cast<int>(ceil_div<int64_t>(p.tokens, run_tokens));
   const BackwardJob job{p, GateGradients::take(p, launch), p.take_d_u(launch), run_tokens,
                         launch.take<float>(int64_t{runs} * p.rows() * p.columns())};
   run_tasks<TokenBackward>(job, launch, p.tokens);
