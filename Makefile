@@ -72,14 +72,14 @@ emulate: $(VENV)/.test install
 	install $(BUILD)/tests/emulator/libtercet_emulated.so tests/emulator/
 	TERCET_EMULATE=1 $(BIN)/python -m pytest $(or $(ARGS),-m 'sanitize and gpu')
 
-# Without NDEBUG, so that Eigen checks its sizes too. An abort makes the test name its seed.
+# All the C++ tests, without NDEBUG, so that Eigen checks its sizes. On an abort, they name the seed.
 fuzz: $(VENV)/.build
 	$(CONFIGURE) -B build/fuzz -DTERCET_CUDA=OFF -DTERCET_TESTS=ON -DCMAKE_BUILD_TYPE=Fuzz \
 	  -DTERCET_CPU_LEVEL=$(TERCET_CPU_LEVEL) \
 	  -DCMAKE_CXX_FLAGS_FUZZ='-Og -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)'
-	$(BIN)/cmake --build build/fuzz --target tercet_fuzz
+	$(BIN)/cmake --build build/fuzz --target tercet_tests tercet_fuzz
 	ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
-	  TERCET_FUZZ_TRIALS=$(TERCET_FUZZ_TRIALS) $(BIN)/ctest --test-dir build/fuzz -R '^Fuzz' \
+	  TERCET_FUZZ_TRIALS=$(TERCET_FUZZ_TRIALS) $(BIN)/ctest --test-dir build/fuzz -E '^Package' \
 	  --parallel $(shell nproc) --output-on-failure --no-tests=error $(ARGS)
 
 # It needs no build of its own, and so leaves out tests/conftest.py.

@@ -32,6 +32,27 @@ TEST(Manual, PlansAndRuns) {
   expect_near(result, {2});
 }
 
+// An overflow on the way shows under `make fuzz`.
+TEST(Planning, TakesTheMostTokensOfWideStreams) {
+  constexpr int64_t kTokens = int64_t{1} << 30, kWidth = 1 << 14;
+  float unread = 0;
+  const auto floats = [&](std::initializer_list<int64_t> shape) {
+    return TensorView::contiguous(&unread, DType::kFloat32, shape);
+  };
+  const TensorView x = floats({kTokens, 1, kWidth}), phi = floats({1, kWidth}), one = floats({1});
+  const MhcPreBackward op{.inputs = {.x = x, .phi = phi, .alpha = one, .bias = one, .head = true},
+                          .projection = floats({kTokens, 1}),
+                          .inv_rms = floats({kTokens, 1}),
+                          .d_results = {.h_in = floats({kTokens, kWidth})},
+                          .d_x = x,
+                          .d_phi = phi,
+                          .d_alpha = one,
+                          .d_bias = one};
+  const size_t bytes = plan(op).workspace_bytes;
+  EXPECT_GE(bytes, kTokens * sizeof(float));
+  EXPECT_LT(bytes, 16 * kTokens * sizeof(float));
+}
+
 // Two queries of zeros, which average two keys.
 class Calling : public testing::Test {
  protected:

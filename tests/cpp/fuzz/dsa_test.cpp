@@ -50,7 +50,10 @@ TERCET_FUZZ(QuantizeFp8) {
 
 struct Indexer : Batch {
   explicit Indexer(Trial& t)
-      : Batch(t), keys(t.size(0)), heads(t.size(1)), width(t.size(1, kMaxWidth)) {}
+      : Batch(t),
+        keys(t.size_like(512, 0)),
+        heads(t.size_like(32, 1)),
+        width(t.size_like(64, 1, kMaxWidth)) {}
 
   [[nodiscard]] Spec q() const { return typed({length, heads, width}); }
   [[nodiscard]] Spec k() const { return typed({keys, width}); }
@@ -109,9 +112,9 @@ TERCET_FUZZ(IndexerLossBackward) {
 struct Queries : Batch {
   Queries(Trial& t, const Batch& batch)
       : Batch(batch),
-        key_heads(t.size(1)),
+        key_heads(t.size_like(8, 1)),
         heads(key_heads * t.between(1, 3)),
-        latent(t.size(1, kMaxWidth / 2)),
+        latent(t.size_like(128, 1, kMaxWidth / 2)),
         rope(t.size(0, kMaxWidth / 2)),
         split(t.flip()),
         width(split ? latent : latent + rope) {}
@@ -130,8 +133,8 @@ struct Keys {
   Keys(Trial& t, const Queries& q, bool present, bool listed)
       : present(present),
         listed(present && listed),
-        count(present ? t.size(0) : 1),
-        slots(this->listed ? t.size(0) : 1),
+        count(present ? t.size_like(160, 0) : 1),
+        slots(this->listed ? t.size_like(96, 0) : 1),
         kv(q.typed({count, q.width})),
         k_rope(q.typed({count, q.rope})),
         list(q.floats({q.length, slots})) {}
@@ -236,7 +239,7 @@ TERCET_FUZZ(DenseLoss) {
 
 struct Sinks : Queries {
   explicit Sinks(Trial& t)
-      : Queries(t), count(t.size(0, 1 << 16)), value_width(t.size(1, 1 << 17)) {}
+      : Queries(t), count(t.size_like(80, 0, 1 << 16)), value_width(t.size(1, 1 << 17)) {}
 
   [[nodiscard]] Spec keys() const { return typed({count, key_heads, latent + rope}); }
   [[nodiscard]] Spec values() const { return typed({count, key_heads, value_width}); }

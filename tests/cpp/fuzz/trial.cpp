@@ -32,6 +32,9 @@ Trial::Trial(uint64_t seed, char garbage)
     work_budget_ = 0x1p60;
     spoiled_ = true;
     can_run_ = false;
+  } else if (one_in(10)) {
+    work_budget_ = 1 << 7;
+    like_a_model_ = true;
   }
 }
 
@@ -69,6 +72,11 @@ int64_t Trial::size(int64_t least, int64_t most, int power) {
   return size;
 }
 
+int64_t Trial::size_like(int64_t usual, int64_t least, int64_t most) {
+  if (!like_a_model_) return size(least, most);
+  return flip() ? usual : between(usual / 2, usual + 1);
+}
+
 int64_t Trial::integer(int64_t least, int64_t most) {
   return spoil() ? pick({least - 1, most + 1, wild_integer()}) : between(least, most);
 }
@@ -99,7 +107,7 @@ uint32_t Trial::float_bits(DType dtype) {
 
 std::string Trial::floats(DType dtype) {
   std::string bytes;
-  for (int64_t left = pick({1, 7, 37, 37, 101}); left > 0; --left) {
+  for (int64_t left = like_a_model_ ? 1009 : pick({1, 7, 37, 37, 101}); left > 0; --left) {
     const uint32_t bits = float_bits(dtype);
     bytes.append(reinterpret_cast<const char*>(&bits), element_bytes(dtype));
   }

@@ -47,6 +47,9 @@ class Trial {
   // grows with its `power`.
   int64_t size(int64_t least, int64_t most = kMaxSize, int power = 1);
 
+  // The same, but in a few trials all of these are near a model's, where the fast paths begin.
+  int64_t size_like(int64_t usual, int64_t least, int64_t most = kMaxSize);
+
   // Settings.
   int64_t integer(int64_t least, int64_t most);
   double real(std::initializer_list<double> choices);
@@ -94,7 +97,7 @@ class Trial {
   int64_t fault_odds_;  // 0 for none
   bool special_floats_;
   double work_budget_, work_ = 1;
-  bool spoiled_ = false, can_run_ = true, defines_results_ = true;
+  bool like_a_model_ = false, spoiled_ = false, can_run_ = true, defines_results_ = true;
   std::vector<TensorView> views_;
   std::vector<Buffer> buffers_;
 };
