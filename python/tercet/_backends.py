@@ -77,13 +77,6 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, BackendWarning, stacklevel=2)
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse(operator: str, answer: str) -> tuple[Plan, bool]:
-    """An entry point's plan, and whether it misses the sm90 kernels on a Hopper card."""
-    backend, reason, workspace_bytes, missed_sm90 = answer.split("\n")
-    return Plan(operator, backend, reason, int(workspace_bytes)), bool(missed_sm90)
-
-
 def launch(
     operator: str, backend: str | None, device: torch.device, *fields: Any, run: bool = True
 ) -> None:
@@ -102,17 +95,23 @@ def launch(
         os.environ.get("TERCET_CHECK", "0") not in ("", "0"),
         torch.get_num_threads(),
     )
-    # Without a workspace the entry point only plans.
-    plan, missed_sm90 = _parse(operator, call(None, *options, *fields))
-    if _explaining.get():
-        raise _Planned(plan)
-    if _recordings:
+    if _recordings or _explaining.get() or not run:
+        plan, _ = _parse(operator, call(False, *options, *fields))
+        if _explaining.get():
+            raise _Planned(plan)
         for plans in list(_recordings.values()):
             plans.append(plan)
-    if missed_sm90:
-        _warn_once(f"{operator} takes the slower cuda backend: {plan.reason}")
-    if run:
+    # An answer means that the call has not run: it misses sm90, or found no memory.
+    if run and (answer := call(True, *options, *fields)):
+        plan, missed_sm90 = _parse(operator, answer)
+        if missed_sm90:
+            _warn_once(f"{operator} takes the slower cuda backend: {plan.reason}")
         call(_workspace(plan.workspace_bytes, device), *options, *fields)
+
+
+def _parse(operator: str, answer: str) -> tuple[Plan, bool]:
+    backend, reason, workspace_bytes, missed_sm90 = answer.split("\n")
+    return Plan(operator, backend, reason, int(workspace_bytes)), bool(missed_sm90)
 
 
 def _workspace(size_bytes: int, device: torch.device) -> torch.Tensor:

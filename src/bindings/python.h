@@ -2,13 +2,19 @@
 // releases; tensors arrive through DLPack, so one binary serves every Python and PyTorch.
 //
 // Each entry point takes (workspace, backend, deterministic, check_values, threads) and then the
-// fields of its operator's struct, in order. With None for the workspace it only plans.
+// fields of its operator's struct, in order. The workspace is one of:
+//
+//   a tensor   it runs
+//   False      it returns the plan
+//   True       it runs in a workspace from the framework's allocator, and returns None. If there is
+//              something to report, a slower backend or no memory, it returns the plan instead
 #pragma once
 
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -59,9 +65,19 @@ class Reader {
   TensorView tensor() {
     const TVMFFIAny& arg = next();
     if (arg.type_index == kTVMFFINone) return {};
-    if (arg.type_index == kTVMFFIDLTensorPtr) return view_of(*static_cast<DLTensor*>(arg.v_ptr));
-    if (arg.type_index == kTVMFFITensor) return view_of(*TVMFFITensorGetDLTensorPtr(arg.v_obj));
-    fail("a tensor");
+    const bool is_pointer = arg.type_index == kTVMFFIDLTensorPtr;
+    if (!is_pointer && arg.type_index != kTVMFFITensor) fail("a tensor");
+    const DLTensor& given =
+        is_pointer ? *static_cast<DLTensor*>(arg.v_ptr) : *TVMFFITensorGetDLTensorPtr(arg.v_obj);
+    device_ = given.device;
+    return view_of(given);
+  }
+
+  // That of the last tensor. The operator checks that they all have the same.
+  [[nodiscard]] DLDevice device() const { return device_; }
+
+  [[nodiscard]] bool flag_is_next() const {
+    return position_ < args_.size() && args_[position_].type_index == kTVMFFIBool;
   }
 
   // A last argument, which may be left out.
@@ -93,6 +109,7 @@ class Reader {
 
   std::span<const TVMFFIAny> args_;
   size_t position_ = 0;
+  DLDevice device_{kDLCPU, 0};
 };
 
 inline int return_text(const std::string& text, TVMFFIAny* result) {
@@ -111,22 +128,50 @@ inline int return_error(std::string_view kind, std::string_view message) {
   return -1;
 }
 
+inline int return_plan(const Plan& plan, TVMFFIAny* result) {
+  return return_text(std::string(name(plan.backend)) + '\n' + plan.reason + '\n' +
+                         std::to_string(plan.workspace_bytes) + '\n' +
+                         (plan.missed_sm90 ? "missed" : ""),
+                     result);
+}
+
+struct GiveBack {
+  void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
+};
+using Borrowed = std::unique_ptr<DLManagedTensorVersioned, GiveBack>;
+
+// Memory from the framework's allocator, which keeps it for work that is already queued. Null if
+// there is none: Python then asks for itself, and gets the framework's own error.
+inline Borrowed borrow(size_t bytes, DLDevice device) {
+  auto size = static_cast<int64_t>(bytes);
+  DLTensor prototype{.device = device, .ndim = 1, .dtype = {kDLUInt, 8, 1}, .shape = &size};
+  DLManagedTensorVersioned* tensor = nullptr;
+  if (const auto allocate = TVMFFIEnvGetDLPackManagedTensorAllocator()) {
+    allocate(&prototype, &tensor, nullptr, [](void*, const char*, const char*) {});
+  }
+  return Borrowed(tensor);
+}
+
 template <class ReadOperator>
 int call(Reader in, TVMFFIAny* result, ReadOperator read_operator) noexcept {
   try {
-    const TensorView workspace = in.tensor();
+    const bool given = !in.flag_is_next(), borrows = !given && in.flag();
+    TensorView workspace = given ? in.tensor() : TensorView{};
     Options options{static_cast<Backend>(in.integer()), in.flag(), in.flag(),
                     static_cast<int>(in.integer())};
     const auto op = read_operator(in);
-    if (!workspace.present()) {
+    Borrowed borrowed;
+    if (!given) {
       const Plan chosen = plan(op, options);
-      return return_text(std::string(name(chosen.backend)) + '\n' + chosen.reason + '\n' +
-                             std::to_string(chosen.workspace_bytes) + '\n' +
-                             (chosen.missed_sm90 ? "missed" : ""),
-                         result);
+      if (!borrows || chosen.missed_sm90) return return_plan(chosen, result);
+      if (chosen.workspace_bytes > 0) {
+        borrowed = borrow(chosen.workspace_bytes, in.device());
+        if (!borrowed) return return_plan(chosen, result);
+        workspace = view_of(borrowed->dl_tensor);
+      }
     }
-    if (workspace.device.kind == Device::Kind::kCuda) {
-      options.stream = TVMFFIEnvGetStream(kDLCUDA, workspace.device.index);
+    if (in.device().device_type == kDLCUDA) {
+      options.stream = TVMFFIEnvGetStream(kDLCUDA, in.device().device_id);
     }
     run(op, {workspace.data, static_cast<size_t>(workspace.shape[0])}, options);
     return 0;

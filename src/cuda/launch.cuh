@@ -11,6 +11,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster_blocks = 1;  // adjacent blocks that form a cluster; must divide `blocks`
 };
 
 // Small passes give each row of their work to one warp.
@@ -45,8 +46,14 @@ void enqueue(const Launch& launch, void (*kernel)(Params...), Grid grid, const A
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)));
   }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                                  grid.shared_bytes, static_cast<cudaStream_t>(launch.stream())};
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = static_cast<cudaStream_t>(launch.stream()),
+                                  .attrs = &cluster,
+                                  .numAttrs = grid.cluster_blocks > 1 ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

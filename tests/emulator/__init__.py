@@ -61,8 +61,8 @@ def _call(library, operator, workspace, backend, *fields):
     if any(isinstance(field, torch.Tensor) and field.is_cuda for field in fields):
         raise ValueError(f"{operator}: tensors must be on the CPU under the emulator")
     function = library.get_function(operator)
-    if workspace is None:
-        return function(None, backend, *fields)
+    if isinstance(workspace, bool):  # only plan, so that the workspace gets guards too
+        return function(False, backend, *fields)
     try:
         with guarded([workspace, backend, *fields]) as arguments:
             return function(*arguments)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tercet
+from tercet import _backends
 
 ALLOCATORS = [
     (module, name)
@@ -36,6 +37,17 @@ def poisoned(allocate):
 def _garbage_in_new_memory(monkeypatch):
     for module, name in ALLOCATORS:
         monkeypatch.setattr(module, name, poisoned(getattr(module, name)))
+
+
+@pytest.fixture(autouse=True)
+def _workspace_from_python(request, monkeypatch):
+    """Where it can be filled with garbage. An entry point that only plans leaves it to Python."""
+
+    def entry_point(name, real=_backends._entry_point):
+        return lambda workspace, *rest: real(name)(workspace is not True and workspace, *rest)
+
+    if not request.node.get_closest_marker("own_workspace"):
+        monkeypatch.setattr(_backends, "_entry_point", entry_point)
 
 
 @pytest.fixture(autouse=True)

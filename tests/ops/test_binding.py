@@ -1,4 +1,4 @@
-"""What the native library's binding refuses, and how."""
+"""Where the native library's binding gets its workspace, and what it refuses."""
 
 import ctypes
 
@@ -7,7 +7,38 @@ import torch
 import tvm_ffi
 
 import tercet
+from support.backends import EMULATED
+from support.operators import every_operator
 from tercet import _backends
+
+pytestmark = pytest.mark.own_workspace
+
+
+@pytest.mark.skipif(EMULATED, reason="the emulator guards a workspace from Python")
+@every_operator
+def test_a_usual_call_takes_no_workspace_from_python(monkeypatch, backend, operator):
+    monkeypatch.delattr(_backends, "_workspace")
+    operator.check(backend, operator.make(backend.device, 70))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(EMULATED, reason="needs PyTorch's allocator for GPUs")
+def test_a_workspace_that_does_not_fit_raises_pytorchs_own_error():
+    shapes = (2048, 1, 128), (32768, 128), (2048, 1)
+    q, k, weights = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
+    needed = tercet.explain(tercet.index_topk, q, k, weights, 1).workspace_bytes
+    torch.cuda.empty_cache()
+    spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if spare >= needed:
+        pytest.skip("earlier tests left enough memory in PyTorch's cache")
+    allowed = torch.cuda.memory_reserved() + needed // 2
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            tercet.index_topk(q, k, weights, 1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert not tercet.index_topk(q, k, weights, 1).any()
 
 
 def test_refusals_collect_no_native_backtrace():

@@ -23,7 +23,7 @@ def _garbage_in_new_memory(monkeypatch):
 @pytest.fixture(autouse=True)
 def _plans_alone(monkeypatch):
     def entry_point(name, real=_backends._entry_point):
-        return lambda workspace, *fields: workspace is None and real(name)(None, *fields)
+        return lambda workspace, *fields: isinstance(workspace, bool) and real(name)(False, *fields)
 
     monkeypatch.setattr(_backends, "_entry_point", entry_point)
 

@@ -14,6 +14,8 @@ from support.operators import differentiable_operators, every_operator, leaves_i
 from support.step import forward, parameters_of, step_inputs
 from support.views import each_tensor
 
+pytestmark = pytest.mark.own_workspace
+
 both_kinds = pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
 both_modes = pytest.mark.parametrize("repeatable", [False, True], ids=["default", "deterministic"])
 

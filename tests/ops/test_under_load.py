@@ -15,6 +15,7 @@ from support.operators import OPERATORS
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.load,
+    pytest.mark.own_workspace,
     pytest.mark.parametrize("gpu_backend", ["sm90"], indirect=True),
 ]
 

@@ -24,7 +24,6 @@
 // It skips the queries that the kernels of ranges.cuh take.
 #pragma once
 
-#include "cuda/launch_pairs.cuh"
 #include "sparse_attention/sm90/narrow_sums.cuh"
 #include "sparse_attention/sm90/ranges.cuh"
 #include "sparse_attention/sm90/sweep.cuh"
@@ -377,12 +376,7 @@ void start_backward(const BackwardParams& p, const Job& job, const Launch& launc
     const int blocks =
         std::min(job.items(p.heads), launch.multiprocessors()) / Of::kBlocks * Of::kBlocks;
     const auto kernel = launch.deterministic() ? backward<Of, true> : backward<Of, false>;
-    const Grid grid{blocks, kBackwardThreads, sizeof(Of)};
-    if constexpr (Of::kBlocks == 2) {
-      enqueue_pairs(launch, kernel, grid, p, job);
-    } else {
-      enqueue(launch, kernel, grid, p, job);
-    }
+    enqueue(launch, kernel, {blocks, kBackwardThreads, sizeof(Of), Of::kBlocks}, p, job);
   };
   with_half_type(p.dtype, [&]<class T>() {
     if (p.widths.rope) {

@@ -22,7 +22,8 @@ def seconds(
         with torch.enable_grad():
             recorded = median(forward)
         return median(call), recorded
-    nodes = _backward_calls(forward())
+    out = forward()  # which keeps its nodes' saved tensors alive
+    nodes = _backward_calls(out)
     with torch.no_grad():
         own = median(lambda: [node.apply(*gradients) for node, gradients in nodes])
     return own, median(call)
