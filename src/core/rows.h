@@ -19,7 +19,7 @@ inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
 
 template <class Int>
 TERCET_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {
-  return (a + b - 1) / b;
+  return (a + (b - 1)) / b;  // in this order, two of the largest lengths fit an int
 }
 
 template <class Int>

@@ -54,6 +54,8 @@ void expect_in_bounds(const Pieces& pieces) {
   }
 }
 
+static_assert(ceil_div(1 << 30, 1 << 30) == 1, "an overflow would not be a constant");
+
 TEST(Pieces, CoverBatchRows) {
   for (int tokens = 0; tokens <= kTokens; ++tokens) {
     for (const int batch : {0, 1, 3})

@@ -74,7 +74,10 @@ def test_block_matches_the_unabsorbed_formula(device, name, options):
     x, ranges = torch.randn(2, LENGTH, DIM).to(device), KeyRanges.causal(LENGTH, device=device)
     with tercet.record_backends() as plans:
         actual, indices = run(layer, x, ranges)
-    assert {plan.backend for plan in plans} == (set() if name else {device.type})
+    # norm_rope has one set of GPU kernels, which a Hopper card runs as sm90 in fp32 too.
+    ran = {plan.backend for plan in plans if not plan.operator.startswith("norm_rope")}
+    assert ran == (set() if name else {device.type})
+    assert bool(plans) != bool(name)
     expected, scores, mass = formula(layer, x, indices)
     assert_accurate(actual, expected, torch.float32)
     assert_close(layer.caught_mass(x, ranges, indices), mass, 1e-4)
