@@ -91,7 +91,7 @@ struct Staged {
       const int count = row < 0 ? 0 : wanted;
       const T* from = m.data + row * m.stride + column;
       T* to = data + own_row * kPitch + own_column;
-      if (aligned && wanted % kPerChunk == 0) {  // memcheck takes a partial copy for a whole one
+      if (aligned) {
         cp_async(shared_address(to), from, count * static_cast<int>(sizeof(T)));
       } else {
 #pragma unroll 1

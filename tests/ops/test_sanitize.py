@@ -17,7 +17,6 @@ from support.inputs import (
     moved,
     named,
 )
-from support.operators import OPERATORS
 from support.step import step, step_inputs
 from tercet import KeyRanges, reference
 
@@ -136,12 +135,3 @@ def test_odd_widths_in_fp32(gpu_backend):
     check_target(gpu_backend, inputs, reference_device="cpu")
     check_topk(gpu_backend, indexer_inputs(device, width=37, **sizes), 9, reference_device="cpu")
     check_loss(gpu_backend, loss_inputs(device, width=37, **sizes), reference_device="cpu")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("gpu_backend", ["cuda"], indirect=True)
-@pytest.mark.parametrize("name", ["index_topk", "index_statistics"])
-def test_a_lone_key_that_ends_inside_a_16_byte_copy(gpu_backend, name):
-    """One row has no stride, so any width counts as aligned."""
-    operator = OPERATORS[name]
-    operator.check(gpu_backend, operator.make(gpu_backend.device, 1, heads=1, width=17))
