@@ -37,21 +37,25 @@ def hollow_inputs(operator, device, tokens, **sizes):
     )
 
 
+def requested_bytes(device):
+    """A running total, which unlike a peak does not depend on when earlier garbage is freed."""
+    return (
+        torch.cuda.memory_stats()["requested_bytes.all.allocated"] if device.type == "cuda" else 0
+    )
+
+
 def memory_of(backend, operator, inputs):
     """Bytes, by what takes them."""
     saved = []
     keep = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
-    on_gpu = backend.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    before = requested_bytes(backend.device)
     with keep, tercet.record_backends() as plans:
         results = operator.run(backend, inputs)
     sizes = {f"scratch of {plan.operator}": plan.workspace_bytes for plan in plans}
     sizes["results"] = sum(x.nbytes for x in results.values())
     sizes["saved"] = sum(x.nbytes for x in saved)
     saved.clear()
-    return sizes | ({"peak": torch.cuda.max_memory_allocated() - before} if on_gpu else {})
+    return sizes | {"all GPU allocations": requested_bytes(backend.device) - before}
 
 
 @pytest.mark.sanitize
