@@ -112,6 +112,8 @@ def test_second_derivatives_are_refused_rather_than_wrong(operator):
     inputs = operator.make("cpu", 7)
     leaves = leaves_in(inputs)
     outputs, upstream = operator.upstream(operator.forward(tercet, inputs | leaves), inputs)
+    if operator is OPERATORS["rope_alone"]:  # it is linear, so only these reach its gradient
+        upstream = [x.requires_grad_() for x in upstream]
     options = {"create_graph": True, "allow_unused": True}
     gradients = torch.autograd.grad(outputs, [*leaves.values()], upstream, **options)
     for leaf, gradient in zip(leaves.values(), gradients, strict=True):

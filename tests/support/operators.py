@@ -442,6 +442,13 @@ OPERATORS = {
     "norm_rope": operator(
         "norm_rope", make_rope, Draws.norm_rope, ("out",), outputs=("out",), precise=("d_weight",)
     ),
+    "rope_alone": operator(
+        "norm_rope",
+        partial(make_rope, eps=None, weight=False),
+        Draws.norm_rope,
+        ("out",),
+        outputs=("out",),
+    ),
     "compress_kv": operator(
         "compress_kv",
         make_compressor,
