@@ -1,7 +1,6 @@
 """Patched models against transformers' own, in fp32."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -193,7 +192,7 @@ def test_norms_and_experts_that_are_already_replaced_are_left():
     assert not names & patch(model).swapped.keys()
 
 
-def test_the_report_and_copies():
+def test_the_report_and_copies(tmp_path):
     model, ids = stock("deepseek_v32"), tokens(1, 9)
     report = patch(model)
     assert {"model.layers.0.self_attn", "model.layers.1.mlp.experts"} < report.swapped.keys()
@@ -202,7 +201,8 @@ def test_the_report_and_copies():
     }
     assert set(report.frozen) == {n for n, p in model.named_parameters() if not p.requires_grad}
     assert "2 x sparse latent attention" in str(report)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    torch.save(model, tmp_path / "whole.pt")  # not plain pickle, which importing Megatron restricts
+    for twin in (copy.deepcopy(model), torch.load(tmp_path / "whole.pt", weights_only=False)):
         with tercet.record_backends() as plans:
             assert torch.equal(twin(ids).logits, model(ids).logits)
         assert sum(plan.operator == "sparse_attention" for plan in plans) == 4

@@ -18,6 +18,8 @@ MIB = 2**20
 def _garbage_in_new_memory(monkeypatch):
     """Replaces the fixture that fills outputs, so that the host's huge ones take no pages."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    yield
+    torch.cuda.empty_cache()  # many GiB, which other processes on the card may need
 
 
 @pytest.fixture(autouse=True)

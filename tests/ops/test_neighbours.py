@@ -1,6 +1,5 @@
 """The convolution, the norms, RoPE and the compressor: parameter types, threads and FLOPs."""
 
-import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
