@@ -25,8 +25,6 @@ from tercet.ops._distribute import distributable
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
 
-__all__ = ["SinkAttentionOutput", "sink_attention"]
-
 _NAME = "sink_attention"
 
 
@@ -106,7 +104,7 @@ def sink_attention(
     keep_residual = sparse.keeps_residual(keep_residual, (*inputs[:-2], sinks[0]), keys, extra_keys)
     options = float(keep_prob), value_dim, keep_residual, return_max, backend
     out, lse, key_lse, key_max, _ = _forward(*inputs, *sinks, live, seed, *options)
-    return SinkAttentionOutput(out, lse, key_lse, key_max if return_max else None)
+    return SinkAttentionOutput(out, lse, key_lse, key_max)
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -215,16 +213,15 @@ def _allocate(*args: Any) -> tuple[Any, ...]:
     fake=_allocate,
 )
 def _forward(*args: Any) -> tuple[Tensor, ...]:
-    *_, value_dim, keep_residual, return_max, backend = args
+    *_, value_dim, _keep_residual, _return_max, backend = args
     results = out, lse, key_lse, key_max, residual = _allocate(*args)
-    inputs = sparse._fields(list(args[:_SINK_KEYS]))
-    wide = out, residual if keep_residual else None
-    narrow = [None if x is None else x[..., :value_dim] for x in wide]
-    outputs = narrow[0], key_lse, narrow[1], key_max if return_max else None
+    inputs = sparse._fields(args[:_SINK_KEYS])
+    narrow_residual = None if residual is None else residual[..., :value_dim]
+    outputs = out[..., :value_dim], key_lse, narrow_residual, key_max
     launch("sparse_attention", backend, out.device, *inputs, *outputs)
     lse.copy_(key_lse)
     further = out.shape[-1] - value_dim
-    _launch_sinks("merge_sinks", (*inputs, *args[_SINK_KEYS:]), (out, lse, wide[1]), further)
+    _launch_sinks("merge_sinks", (*inputs, *args[_SINK_KEYS:]), (out, lse, residual), further)
     return results
 
 
@@ -247,7 +244,7 @@ def _allocate_for_sinks(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor
 )
 def _backward(*args: Any) -> tuple[Tensor, ...]:
     *_, value_dim, out, lse, residual, d_out, backend = args
-    inputs = sparse._fields(list(args[:_SINK_KEYS]))
+    inputs = sparse._fields(args[:_SINK_KEYS])
     q, keys, values = inputs[0], *args[_SINK_KEYS : _SINK_KEYS + 2]
     laid_out: list[Any] = [aligned(out), unit_stride(lse), aligned(residual), aligned(d_out)]
     out, lse, residual, d_out = laid_out
@@ -273,9 +270,9 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     *tensors, ctx.scale = inputs[:_SINK_KEYS]
-    *sinks, ctx.keep_prob, ctx.value_dim, keep_residual, _, ctx.backend = inputs[_SINK_KEYS:]
+    *sinks, ctx.keep_prob, ctx.value_dim, _, _, ctx.backend = inputs[_SINK_KEYS:]
     out, lse, *_, residual = output
-    ctx.save_for_backward(*tensors, *sinks, out, lse, residual if keep_residual else None)
+    ctx.save_for_backward(*tensors, *sinks, out, lse, residual)
     mark_constant(ctx, *output[1:])
 
 
@@ -286,7 +283,7 @@ def _gradient(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
         inputs = *tensors, ctx.scale, keys, values, live, seed, ctx.keep_prob, ctx.value_dim
         gradients = _backward(*inputs, out, lse, residual, d_out, ctx.backend)
         for i, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
-            results[i] = None if inputs[i] is None else gradient
+            results[i] = gradient
     return tuple(results)
 
 
