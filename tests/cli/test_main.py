@@ -27,6 +27,10 @@ def raising(error):
         ([], 2, ["COMMAND"]),
         (["fly"], 2, ["fly", "bench"]),
         (["info", "extra"], 2, ["extra"]),
+        (["bench", "--lis"], 2, ["unrecognized", "--lis"]),
+        (["train", "--topk", "2000000000"], 2, ["--topk: must be from 1 to 1073741824"]),
+        (["train", ""], 2, ["TEXT: must be a path"]),
+        (["bench", "--json", ""], 2, ["--json: must be a path"]),
     ],
 )
 def test_usage(capsys, argv, code, words):

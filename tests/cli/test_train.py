@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import signal
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -146,6 +147,22 @@ def test_a_resumed_run_equals_an_uninterrupted_one(train, device, text):
     assert "resumed at step 6" in out
     assert events("parts", "step") == events("whole", "step")
     assert_same_checkpoint("parts.pt", "whole.pt")
+
+
+def test_the_stored_formats_keep_their_first_version(train):
+    """A change here strands users' files: raise the version, and go on reading this one."""
+    Path("text.txt").write_text("Three kernels. " * 20)
+    train(*TINY, "--steps", 1, "--log", "log")
+    (start,) = events("log", "start")
+    assert (start["format"], start["version"]) == ("tercet-train-log", 1)
+    (path,) = Path("checkpoints").iterdir()
+    assert path.name == "train-2976ccf1.pt"  # from the text and the settings
+    state = torch.load(path, weights_only=True)
+    assert (state.pop("format"), state.pop("version")) == ("tercet-train", 1)
+    assert list(state) == ["settings", "text_sha256", "step", "model", "optimizer"]
+    # The order matters too, since the optimiser knows a parameter by its place.
+    shapes = [(name, list(tensor.shape)) for name, tensor in state["model"].items()]
+    assert zlib.crc32(json.dumps(shapes).encode()) == 3427377799
 
 
 def test_without_a_warm_up_every_step_is_sparse(train):

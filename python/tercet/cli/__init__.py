@@ -7,11 +7,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tercet import __version__
+import tercet
 from tercet.cli.errors import UserError
 
 _COMMANDS = {
-    "train": "train a byte-level language model with sparse attention",
+    "train": "train a byte-level language model with DSA, KDA and mHC",
     "bench": "check and time the operators, beside their peers",
     "info": "show versions, devices and the backends built",
 }
@@ -38,13 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="tercet", description="Training kernels for DeepSeek Sparse Attention."
-    )
-    parser.add_argument("--version", action="version", version=f"tercet {__version__}")
+    # An abbreviation would stop working when a later release adds a flag that begins alike.
+    parser = argparse.ArgumentParser(prog="tercet", description=tercet.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tercet {tercet.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
+        )
         if argv and argv[0] == name:  # only the chosen command is imported
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)

@@ -1,15 +1,23 @@
-"""Writes a user's file atomically, so that a crash leaves the old contents or the new."""
+"""A user's files. They are written atomically, so a crash leaves the old contents or the new."""
 
 import hashlib
 import os
 import secrets
 import tempfile
+from argparse import ArgumentTypeError
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tercet.cli.errors import UserError
+
+
+def path_argument(text: str) -> Path:
+    """``Path`` would take the empty word of an unset shell variable for the current folder."""
+    if not text:
+        raise ArgumentTypeError("must be a path, got ''")
+    return Path(text)
 
 
 def check_writable(path: Path) -> None:

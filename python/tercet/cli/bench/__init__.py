@@ -30,11 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--list", action="store_true", help="show the cases and run nothing")
-    action.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    action.add_argument(
+        "--json", type=files.path_argument, metavar="FILE", help="also save the results"
+    )
     for option, form in (("--markdown", "tables"), ("--chart", "SVG"), ("--merge", "one JSON")):
         action.add_argument(
             option,
-            type=Path,
+            type=files.path_argument,
             nargs="+",
             metavar="FILE",
             help=f"print saved results as {form} and run nothing",

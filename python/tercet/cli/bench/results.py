@@ -87,7 +87,7 @@ class Run:
             return run
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UserError(
                 f"{path} is not a file that `tercet bench --json` wrote: {error}"
             ) from None

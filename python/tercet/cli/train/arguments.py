@@ -3,8 +3,8 @@
 import math
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
-from pathlib import Path
 
+from tercet.cli.files import path_argument
 from tercet.cli.train.settings import SIZES, STEPS
 
 
@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "text",
         nargs="*",
-        type=Path,
+        type=path_argument,
         metavar="TEXT",
         help="files or folders, in any encoding (default: Python's manual and standard library)",
     )
@@ -31,7 +31,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch", type=_integer(1), metavar="N", help=f"windows a step ({_defaults('batch')})")
     add("--topk", type=_integer(1), metavar="N", help=f"keys a byte picks ({_defaults('topk')})")
     add("--learning-rate", type=_rate, metavar="X", help=f"its peak ({_defaults('learning_rate')})")
-    add("--seed", type=_integer(0), metavar="N", help="of the weights and data order (default: 0)")
+    add(
+        "--seed",
+        type=_integer(0, 2**32 - 1),
+        metavar="N",
+        help="of the weights and data order (default: 0)",
+    )
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add(
         "--backend",
@@ -43,14 +48,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--log",
         "--log-file",
-        type=Path,
+        type=path_argument,
         metavar="FILE",
         help="append every step's metrics as JSON lines; torchrun passes on only --log-file",
     )
     saving = parser.add_mutually_exclusive_group()
     saving.add_argument(
         "--checkpoint",
-        type=Path,
+        type=path_argument,
         metavar="FILE",
         help="save here, and resume if it exists (default: a file per run under checkpoints/)",
     )
@@ -75,10 +80,10 @@ def _defaults(setting: str) -> str:
     return ", ".join(f"{size}: {getattr(settings, setting)}" for size, settings in SIZES.items())
 
 
-def _integer(least: int) -> Callable[[str], int]:
+def _integer(least: int, most: int = 2**30) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if not least <= (value := int(text)) < 2**31:
-            raise ArgumentTypeError(f"must be from {least} to {2**31 - 1}, got {value}")
+        if not least <= (value := int(text)) <= most:
+            raise ArgumentTypeError(f"must be from {least} to {most}, got {value}")
         return value
 
     return integer

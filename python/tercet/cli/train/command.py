@@ -16,7 +16,7 @@ from tercet.cli.train import checkpoint
 from tercet.cli.train.data import Windows
 from tercet.cli.train.device import choose_device, running_on
 from tercet.cli.train.loop import train
-from tercet.cli.train.report import Report
+from tercet.cli.train.report import LOG_FORMAT, Report
 from tercet.cli.train.settings import SIZES, STEPS, Settings
 from tercet.cli.train.text import python_text, read_text
 from tercet.cli.train.trainer import Trainer
@@ -57,7 +57,9 @@ def run(args: Namespace) -> None:
             report.fact("checkpoint", f"{path} ({state})")
         about = {"tercet": __version__, "device": description, "ranks": place.size}
         progress = {"step": trainer.step, "steps": steps}
-        report.log({"event": "start", **progress, **about, "settings": asdict(settings)})
+        report.log(
+            {"event": "start", **LOG_FORMAT, **progress, **about, "settings": asdict(settings)}
+        )
         with _on_all_ranks(args, place, trainer, steps, report):
             if trainer.step < steps:
                 train(trainer, steps, path, report)

@@ -14,6 +14,8 @@ from rich.text import Text
 from tercet._backends import Plan
 from tercet.cli.errors import UserError
 
+LOG_FORMAT = {"format": "tercet-train-log", "version": 1}
+
 _ROW = "{:>7}  {:>13}  {:>10}  {:>11}  {:>9}"
 _NAMES_WIDTH = 62
 
