@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 import runpy
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def test_a_package_offers_only_the_names_that_it_lists(module):
     }
     assert offered
     assert offered <= set(package.__all__) <= set(vars(package))
+
+
+@pytest.mark.parametrize("name", ["nn", "parallel", "compat.hyper_parallel"])
+def test_a_package_of_layers_or_entry_points_has_only_private_modules(name):
+    modules = pkgutil.iter_modules(importlib.import_module(f"tercet.{name}").__path__)
+    assert {module.name[0] for module in modules} == {"_"}
 
 
 @pytest.mark.parametrize("operator", operators(), ids=lambda f: f.__name__)

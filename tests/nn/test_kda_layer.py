@@ -9,7 +9,7 @@ import tercet
 from support.compare import assert_accurate, assert_close, assert_identical, assert_zero
 from support.inputs import int32, named
 from tercet import reference
-from tercet.nn.kda import KdaCache, KimiDeltaAttention
+from tercet.nn import KdaCache, KimiDeltaAttention
 
 DIM = 24
 SMALL = {"head_dim": 16, "value_dim": 8, "gate_rank": 6}

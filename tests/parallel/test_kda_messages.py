@@ -17,7 +17,7 @@ from support.kda_parallel import NARROW, executor, form_blocks, long_memory, run
 from tercet import parallel
 from tercet.compat import fla, hyper_parallel
 from tercet.compat.hyper_parallel import AllGatherBoundary, GroupedAllGatherBoundary
-from tercet.parallel import _transport, kda_shard
+from tercet.parallel import _kda_shard, _transport
 
 MESSAGES = ("send", "receive", "all_gather", "broadcast")
 
@@ -43,8 +43,8 @@ def journal():
         for name in MESSAGES:
             spy = partial(post, name, getattr(_transport, name))
             patches.enter_context(mock.patch.object(_transport, name, spy))
-        spy = partial(launch, kda_shard.launch)
-        patches.enter_context(mock.patch.object(kda_shard, "launch", spy))
+        spy = partial(launch, _kda_shard.launch)
+        patches.enter_context(mock.patch.object(_kda_shard, "launch", spy))
         yield events
 
 

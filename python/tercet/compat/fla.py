@@ -18,10 +18,10 @@ from tercet.ops.kda import kda
 from tercet.ops.kda_step import kda_step
 from tercet.ops.kda_summary import kda_summary
 from tercet.ops.key_ranges import as_offsets
-from tercet.parallel.kda_exchange import Relay
-from tercet.parallel.kda_shard import run_shard
-from tercet.parallel.kda_stretches import Stretch, cut_tokens
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel._kda_exchange import Relay
+from tercet.parallel._kda_shard import run_shard
+from tercet.parallel._kda_stretches import Stretch, cut_tokens
+from tercet.parallel._sequence import ShardedSequence
 
 __all__ = ["FLACPContext", "build_cp_context", "chunk_kda", "fused_recurrent_kda"]
 

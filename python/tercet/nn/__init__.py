@@ -1,10 +1,10 @@
 """Layers made of the operators."""
 
-from tercet.nn.indexer import IndexerOutput, LightningIndexer
-from tercet.nn.kda import KdaCache, KdaOutput, KimiDeltaAttention
-from tercet.nn.mhc import HyperConnection, HyperHead, Streams
-from tercet.nn.rope import document_positions
-from tercet.nn.sparse_mla import SparseMLA, SparseMLAOutput
+from tercet.nn._indexer import IndexerOutput, LightningIndexer
+from tercet.nn._kda import KdaCache, KdaOutput, KimiDeltaAttention
+from tercet.nn._mhc import HyperConnection, HyperHead, Streams
+from tercet.nn._rope import document_positions
+from tercet.nn._sparse_mla import SparseMLA, SparseMLAOutput
 
 __all__ = [
     "HyperConnection",

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tercet import reference
-from tercet.nn.rope import document_positions
+from tercet.nn._rope import document_positions
 from tercet.ops._common import check_tensor
 from tercet.ops.key_ranges import KeyRanges
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel._sequence import ShardedSequence, check_shard
 from tercet.reference.kda_chunked import chunked_kda
 
 _BACKENDS = (None, "sm90", "cuda", "cpu", "reference")
@@ -94,7 +94,7 @@ class Layer(nn.Module):
         self._check_tokens(x, dim)
         name, sequence = type(self).__name__, None
         if isinstance(ranges, ShardedSequence):
-            ranges.check_shard(name, "x", x, -2)
+            check_shard(name, "x", x, -2, ranges)
             sequence, ranges = ranges, ranges.ranges(device=x.device)
             positions = sequence.positions(x.device) if positions is None else positions
         if not isinstance(ranges, KeyRanges):

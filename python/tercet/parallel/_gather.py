@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from tercet.parallel import _transport
 
 if TYPE_CHECKING:
-    from tercet.parallel.sequence import ShardedSequence
+    from tercet.parallel._sequence import ShardedSequence
 
 
 class Gather:

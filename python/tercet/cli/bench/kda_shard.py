@@ -12,7 +12,7 @@ from tercet.cli.bench import dsa_shard
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.kda_problem import LOWER_BOUND, Kda, KdaProblem
 from tercet.compat.hyper_parallel import fused_chunk_kda_p2p
-from tercet.parallel.kda_boundary import advance
+from tercet.parallel._kda_boundary import advance
 
 GROUPS = dsa_shard.GROUPS
 

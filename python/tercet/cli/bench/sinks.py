@@ -15,7 +15,7 @@ from tercet.cli.bench.attention import AttentionProblem, V4Layer
 from tercet.cli.bench.case import Case
 from tercet.cli.bench.inputs import normal, random_picks, size_bytes
 from tercet.cli.bench.problem import Passes, Problem, over
-from tercet.compat.hyper_parallel import attention as compat
+from tercet.compat import hyper_parallel as compat
 from tercet.ops.sink_attention import draw_seed
 from tercet.ops.sparse_attention import sparse_attention_backward
 

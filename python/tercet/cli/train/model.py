@@ -6,13 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from tercet.cli.train.settings import Settings
-from tercet.nn import SparseMLA, document_positions
+from tercet.nn import (
+    HyperConnection,
+    HyperHead,
+    KimiDeltaAttention,
+    SparseMLA,
+    Streams,
+    document_positions,
+)
 from tercet.nn._layer import normalize
-from tercet.nn.kda import KimiDeltaAttention
-from tercet.nn.mhc import HyperConnection, HyperHead, Streams
 from tercet.ops._common import autocast
 from tercet.ops.key_ranges import KeyRanges
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel import ShardedSequence
 
 _BYTE_VALUES = 256
 _NORM_EPS = 1e-6

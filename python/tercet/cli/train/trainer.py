@@ -11,7 +11,7 @@ from tercet.cli.train.model import ByteModel, Losses
 from tercet.cli.train.settings import Settings
 from tercet.cli.train.world import World
 from tercet.ops.key_ranges import KeyRanges
-from tercet.parallel.sequence import Layout, ShardedSequence
+from tercet.parallel._sequence import Layout, ShardedSequence
 
 _FULL_RATE_FROM_STEP = 30
 _DECAY_FROM_STEP = 200

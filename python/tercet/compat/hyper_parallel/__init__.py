@@ -1,19 +1,19 @@
 """hyper-parallel's entry points, for NVIDIA cards and CPUs."""
 
-from tercet.compat.hyper_parallel.attention import (
+from tercet.compat.hyper_parallel._attention import (
     NpuSparseFlashMlaDFunction,
     dsa_sparse_attention,
     dsa_sparse_attention_rescale,
     npu_sparse_flash_mla,
     npu_sparse_flash_mla_grad,
 )
-from tercet.compat.hyper_parallel.dense import (
+from tercet.compat.hyper_parallel._dense import (
     NpuDenseLightningIndexerGradKlLossDFunction,
     NpuDenseLightningIndexerSoftmaxLseDFunction,
     npu_dense_lightning_indexer_grad_kl_loss,
     npu_dense_lightning_indexer_softmax_lse,
 )
-from tercet.compat.hyper_parallel.indexer import (
+from tercet.compat.hyper_parallel._indexer import (
     NpuLightningIndexerDFunction,
     NpuSparseLightningIndexerGradKlLossDFunction,
     NpuSparseLightningIndexerKlLossGradDFunction,
@@ -23,8 +23,8 @@ from tercet.compat.hyper_parallel.indexer import (
     npu_sparse_lightning_indexer_grad_kl_loss,
     npu_sparse_lightning_indexer_kl_loss_grad,
 )
-from tercet.compat.hyper_parallel.kda import fused_chunk_kda, fused_chunk_kda_p2p
-from tercet.compat.hyper_parallel.mhc import (
+from tercet.compat.hyper_parallel._kda import fused_chunk_kda, fused_chunk_kda_p2p
+from tercet.compat.hyper_parallel._mhc import (
     NpuMhcPostDFunction,
     NpuMhcPreClampSinkhornDFunction,
     NpuMhcPreSinkhornDFunction,
@@ -35,7 +35,7 @@ from tercet.compat.hyper_parallel.mhc import (
     npu_mhc_pre_sinkhorn,
     npu_mhc_pre_sinkhorn_backward,
 )
-from tercet.parallel.kda_boundary import AllGatherBoundary, GroupedAllGatherBoundary
+from tercet.parallel._kda_boundary import AllGatherBoundary, GroupedAllGatherBoundary
 
 __all__ = [
     "AllGatherBoundary",

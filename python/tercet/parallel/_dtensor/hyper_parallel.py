@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tercet.compat.hyper_parallel.attention import check_query_sizes
+from tercet.compat.hyper_parallel._attention import check_query_sizes
 from tercet.parallel._dtensor.call import Call, rule
 from tercet.parallel._dtensor.flattened import AscendShards
 from tercet.parallel._dtensor.mhc import BRANCH, PARAMETERS, STREAMS

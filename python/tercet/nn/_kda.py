@@ -14,7 +14,7 @@ from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.kda import kda
 from tercet.ops.kda_step import kda_step
 from tercet.ops.key_ranges import as_offsets
-from tercet.parallel.sequence import ShardedSequence, check_sequence
+from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 # A channel starts out forgetting at the product of its head's rate and its own step.
 _HEAD_RATES = 1.0, 16.0
@@ -197,7 +197,7 @@ class KimiDeltaAttention(Layer):
     def _shard(self, x: Tensor, sequence: ShardedSequence) -> Tensor:
         name = type(self).__name__
         check_sequence(name, sequence)
-        sequence.check_shard(name, "x", x, -2)
+        check_shard(name, "x", x, -2, sequence)
         if self.backend == "reference":
             offsets = sequence.offsets if sequence.packed else None
             return sequence.shard(self.forward(sequence.unshard(x, -2), offsets).output, -2)

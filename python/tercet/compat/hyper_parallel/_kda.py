@@ -14,10 +14,10 @@ from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import op_inputs
 from tercet.ops.kda import kda
 from tercet.ops.key_ranges import as_offsets
-from tercet.parallel.kda_boundary import Boundary, check_boundary
-from tercet.parallel.kda_exchange import Relay, Route, ThroughBoundary
-from tercet.parallel.kda_shard import run_shard
-from tercet.parallel.kda_stretches import Stretch, cut_tokens
+from tercet.parallel._kda_boundary import Boundary, check_boundary
+from tercet.parallel._kda_exchange import Relay, Route, ThroughBoundary
+from tercet.parallel._kda_shard import run_shard
+from tercet.parallel._kda_stretches import Stretch, cut_tokens
 
 _P2P = "fused_chunk_kda_p2p"
 _TYPES = [torch.bfloat16, torch.float16, torch.float32]

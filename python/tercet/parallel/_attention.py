@@ -20,8 +20,8 @@ from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import Reduction
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.sparse_attention import KeySet
-from tercet.parallel.halo import check_positive, with_halos
-from tercet.parallel.sequence import ShardedSequence, check_sequence
+from tercet.parallel._halo import check_positive, with_halos
+from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 _KEYS = ("kv", "k_rope", "index_k")
 _WITH_HEADS = ("q", "q_rope", "index_q")
@@ -162,15 +162,15 @@ class _Shards:
         for name, x in tensors.items():
             if x is not None:
                 owner = self.key_sequence if name in _KEYS else sequence
-                owner.check_shard(operator, name, x, _token_dim(name))
+                check_shard(operator, name, x, _token_dim(name), owner)
         if window is None:
             return
         if not isinstance(window, Window):
             raise TypeError(f"{operator}: window must be a Window, got {type(window).__name__}")
         check_positive(operator, **{"window.size": window.size})
-        sequence.check_shard(operator, "window.kv", window.kv, -2)
+        check_shard(operator, "window.kv", window.kv, -2, sequence)
         if window.k_rope is not None:
-            sequence.check_shard(operator, "window.k_rope", window.k_rope, -2)
+            check_shard(operator, "window.k_rope", window.k_rope, -2, sequence)
 
     def without_tokens(self) -> dict[str, Any]:
         """The local operator's tensor arguments, cut to no rows."""

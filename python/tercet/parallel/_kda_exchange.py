@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tercet.parallel import _transport
-from tercet.parallel.kda_boundary import Boundary, advance
-from tercet.parallel.kda_stretches import Stretch
+from tercet.parallel._kda_boundary import Boundary, advance
+from tercet.parallel._kda_stretches import Stretch
 
 
 class Summary(NamedTuple):

@@ -23,8 +23,8 @@ from tercet._backends import launch
 from tercet.ops._common import aligned
 from tercet.ops._kda_inputs import NUM_TENSORS, fields
 from tercet.ops.key_ranges import as_offsets
-from tercet.parallel.kda_exchange import Route, Summary
-from tercet.parallel.kda_stretches import Stretch
+from tercet.parallel._kda_exchange import Route, Summary
+from tercet.parallel._kda_stretches import Stretch
 
 _NUM_PER_TOKEN = 5  # q, k, v, g and beta; a_log and dt_bias follow
 _NUM_DIFFERENTIABLE = NUM_TENSORS - 1

@@ -198,12 +198,14 @@ class ShardedSequence:
 
     def start_unshard(self, x: Tensor, dim: int) -> Gather:
         """:meth:`unshard`, whose result is ``.wait()``. Work between overlaps it in both passes."""
-        self.check_shard("unshard", "x", x, dim)
+        check_shard("unshard", "x", x, dim, self)
         return Gather(x, dim, self)
 
-    def check_shard(self, operator: str, name: str, x: Tensor, dim: int) -> None:
-        """Raises unless ``x`` has this rank's tokens along ``dim``."""
-        _check_length(operator, name, x, dim, self.local_length, f"the shard of rank {self.rank}")
+
+def check_shard(operator: str, name: str, x: Tensor, dim: int, sequence: ShardedSequence) -> None:
+    """Raises unless ``x`` has this rank's tokens along ``dim``."""
+    what = f"the shard of rank {sequence.rank}"
+    _check_length(operator, name, x, dim, sequence.local_length, what)
 
 
 def check_sequence(operator: str, sequence: object) -> None:

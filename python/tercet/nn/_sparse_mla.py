@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tercet.nn._indexer import LightningIndexer
 from tercet.nn._layer import Context, Layer, normalize, without_padding
-from tercet.nn.indexer import LightningIndexer
-from tercet.nn.rope import angles
+from tercet.nn._rope import angles
 from tercet.ops.attention_target import Teacher
 from tercet.ops.indexer_loss import check_reduction
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.norm_rope import norm_rope
 from tercet.ops.sparse_attention import sparse_attention
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel._sequence import ShardedSequence
 
 
 class SparseMLAOutput(NamedTuple):

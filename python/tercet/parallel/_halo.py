@@ -9,10 +9,10 @@ from torch.autograd.function import once_differentiable
 from tercet.ops._common import check_tensor
 from tercet.ops.key_ranges import as_offsets
 from tercet.parallel import _transport
-from tercet.parallel.sequence import ShardedSequence, check_sequence
+from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 
-def halo(x: Tensor, width: int, sequence: ShardedSequence, dim: int = -2) -> Tensor:
+def halo(x: Tensor, width: int, sequence: ShardedSequence, *, dim: int = -2) -> Tensor:
     """The ``width`` tokens before each of this rank's fragments, oldest first.
 
     A halo may span several ranks, and takes no notice of documents. Tokens before the sequence are
@@ -26,7 +26,7 @@ def halo(x: Tensor, width: int, sequence: ShardedSequence, dim: int = -2) -> Ten
         ``[fragments, *x.shape]``, with ``width`` in place of the tokens.
     """
     check_sequence("halo", sequence)
-    sequence.check_shard("halo", "x", x, dim)
+    check_shard("halo", "x", x, dim, sequence)
     if not isinstance(width, int) or width < 0:
         raise ValueError(f"halo: width must be an int, at least 0, got {width!r}")
     rows: Tensor = _Exchange.apply(x, dim % x.dim(), width, sequence)
@@ -48,7 +48,7 @@ def token_groups(
     """
     check_tensor("token_groups", "x", x, (2, 3))
     check_sequence("token_groups", sequence)
-    sequence.check_shard("token_groups", "x", x, -2)
+    check_shard("token_groups", "x", x, -2, sequence)
     span = ratio if span is None else span
     check_positive("token_groups", ratio=ratio, span=span)
     # A row's document, and its position there, give its last token.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel._sequence import ShardedSequence
 
 
 class Stretch(NamedTuple):

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from tercet.ops._common import check_tensor
 from tercet.ops._kda_inputs import Gate, op_inputs
-from tercet.parallel.kda_boundary import Boundary, check_boundary
-from tercet.parallel.kda_exchange import Relay, Route, ThroughBoundary
-from tercet.parallel.kda_shard import run_shard
-from tercet.parallel.kda_stretches import Stretch, cut_shard, cut_tokens
-from tercet.parallel.sequence import ShardedSequence, check_sequence
+from tercet.parallel._kda_boundary import Boundary, check_boundary
+from tercet.parallel._kda_exchange import Relay, Route, ThroughBoundary
+from tercet.parallel._kda_shard import run_shard
+from tercet.parallel._kda_stretches import Stretch, cut_shard, cut_tokens
+from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 
 def kda(
@@ -48,7 +48,7 @@ def kda(
     check_tensor("kda", "q", q, (3, 4))
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     for name, x in tokens.items():
-        sequence.check_shard("kda", name, x, q.dim() - 3)
+        check_shard("kda", name, x, q.dim() - 3, sequence)
         if x.dim() != (rank := q.dim() - (name == "beta")):
             raise ValueError(f"kda: {name} must have {rank} dimensions, got {list(x.shape)}")
     if sequence.packed and q.dim() == 4 and len(q) != 1:

@@ -9,8 +9,8 @@ from torch import Tensor
 from tercet.ops import causal_conv as conv_op
 from tercet.ops._common import check_tensor
 from tercet.ops.key_ranges import as_counts, as_offsets
-from tercet.parallel.halo import halo
-from tercet.parallel.sequence import ShardedSequence, check_sequence
+from tercet.parallel._halo import halo
+from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 _NAME = "causal_conv"
 
@@ -75,6 +75,6 @@ def conv_inputs(x: Tensor, width: int, sequence: ShardedSequence) -> ConvInputs:
 def _check(x: Tensor, sequence: ShardedSequence) -> None:
     check_tensor(_NAME, "x", x, (2, 3))
     check_sequence(_NAME, sequence)
-    sequence.check_shard(_NAME, "x", x, -2)
+    check_shard(_NAME, "x", x, -2, sequence)
     if sequence.packed and x.dim() == 3 and len(x) != 1:
         raise ValueError(f"{_NAME}: x must be one row if there are offsets, got {list(x.shape)}")

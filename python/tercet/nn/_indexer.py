@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from tercet.nn._layer import Layer, normalize, without_padding
-from tercet.nn.rope import angles
+from tercet.nn._rope import angles
 from tercet.ops._common import widened
 from tercet.ops.attention_target import Teacher
 from tercet.ops.index_topk import index_topk
 from tercet.ops.indexer_loss import indexer_loss
 from tercet.ops.key_ranges import KeyRanges
 from tercet.ops.norm_rope import norm_rope
-from tercet.parallel.sequence import ShardedSequence
+from tercet.parallel._sequence import ShardedSequence
 
 
 class IndexerOutput(NamedTuple):
