@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tercet
 from support.compare import assert_accurate, assert_close
@@ -103,6 +104,28 @@ def test_compiles_whole_and_runs_under_autocast(device):
     actual, expected = (trained(model, autocast(m), embedding) for m in (compiled, model))
     assert actual["out"].dtype == torch.bfloat16
     assert_accurate(actual, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_streams_cross_a_checkpoint_as_their_fields(reentrant):
+    model, embedding = Model(), torch.randn(5, DIM)
+
+    def block(connection, branch, *fields):
+        return tuple(connection(Streams(*fields), branch)[0])
+
+    def checkpointed(embedding):
+        streams = Streams.expand(embedding)
+        for pair in zip(model.connections, model.branches, strict=True):
+            streams = Streams(*checkpoint(block, *pair, *streams, use_reentrant=reentrant))
+        return model.head(streams)
+
+    def gradients(function):
+        model.zero_grad()
+        x = embedding.clone().requires_grad_()
+        function(x).square().sum().backward()
+        return {"d_x": x.grad, "d_rest": torch.cat([p.grad.flatten() for p in model.parameters()])}
+
+    assert_accurate(gradients(checkpointed), gradients(model), torch.float32)
 
 
 @pytest.mark.parametrize("layer", [HyperConnection, HyperHead])

@@ -219,6 +219,12 @@ def test_bad_sizes_are_named(options, message):
         make(**options)
 
 
+def test_one_row_of_positions_serves_a_batch():
+    layer, x, positions = make(), torch.randn(2, LENGTH, DIM), 3 * torch.arange(LENGTH)
+    actual, indices = run(layer, x, KeyRanges.causal(LENGTH), positions=positions[None])
+    assert_accurate(actual, formula(layer, x, indices, positions.expand(2, -1))[0], torch.float32)
+
+
 def test_bad_inputs_are_named():
     layer, x, ranges = make(), torch.randn(5, DIM), KeyRanges.causal(5)
     with pytest.raises(ValueError, match=r"x must be \[T, 24\] or \[B, T, 24\], got \[5, 23\]"):

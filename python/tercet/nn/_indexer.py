@@ -57,8 +57,9 @@ class LightningIndexer(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(backend)
-        sizes = {"dim": dim, "num_heads": num_heads, "topk": topk, "head_dim": head_dim}
-        self._check_sizes(**sizes, query_dim=query_dim)
+        self._check_sizes(dim=dim, num_heads=num_heads, topk=topk, head_dim=head_dim)
+        self._check_optional_sizes(query_dim=query_dim)
+        self._check_eps(norm_eps=norm_eps)
         self._check_rope(rope_dim, rope_base)
         self._require(rope_dim <= head_dim, "rope_dim", f"at most head_dim, {head_dim}", rope_dim)
         self.dim, self.num_heads, self.topk, self.head_dim = dim, num_heads, topk, head_dim
@@ -85,7 +86,7 @@ class LightningIndexer(Layer):
             ranges: The mask, or the sequence of which ``x`` is this rank's shard. The result then
                 has the keys of all ranks, and its picks count them in token order.
             query: What the queries are projected from, by default ``x``.
-            positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
+            positions: ``[T]``, ``[1, T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to return instead of choosing, so that :meth:`loss` is taken over them.
             dense: Whether to pick nothing, so that :meth:`loss` is taken over every visible key.
         """
@@ -93,6 +94,7 @@ class LightningIndexer(Layer):
         ranges = context.ranges
         self._require(not dense or indices is None, "indices", "None if dense", "a tensor")
         query = x if query is None else query
+        self._expect(query, Tensor, "query", "a tensor")
         if query.shape != (shape := (*x.shape[:-1], self.query_dim)):
             self._require(False, "query", str(list(shape)), list(query.shape))
         x, query = without_padding(x.detach(), ranges), without_padding(query.detach(), ranges)
@@ -118,6 +120,7 @@ class LightningIndexer(Layer):
 
         Of a sharded sequence it is this rank's term, and a :class:`Teacher` has all ranks' keys.
         """
+        self._expect(picks, IndexerOutput, "picks", "this layer's whole result")
         if isinstance(ranges, ShardedSequence):
             divisor = ranges.divisor(picks.q.shape[:-3].numel()) if divisor is None else divisor
             ranges = ranges.ranges(device=picks.q.device)

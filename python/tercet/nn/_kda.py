@@ -13,7 +13,7 @@ from tercet.ops.causal_conv import causal_conv
 from tercet.ops.gated_rms_norm import gated_rms_norm
 from tercet.ops.kda import kda
 from tercet.ops.kda_step import kda_step
-from tercet.ops.key_ranges import as_offsets
+from tercet.ops.key_ranges import KeyRanges, as_offsets
 from tercet.parallel._sequence import ShardedSequence, check_sequence, check_shard
 
 # A channel starts out forgetting at the product of its head's rate and its own step.
@@ -24,12 +24,17 @@ _Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class KdaCache(NamedTuple):
-    """All that a layer remembers of ``N`` sequences, however long they are."""
+    """All that a layer remembers of ``N`` sequences, however long they are.
 
-    q: Tensor  #: The convolutions' latest inputs, ``[N, conv_width - 1, channels]``.
+    Attributes:
+        q, k, v: The convolutions' latest inputs, ``[N, conv_width - 1, channels]``.
+        state: fp32 ``[N, value_heads, head_dim, value_dim]``.
+    """
+
+    q: Tensor
     k: Tensor
     v: Tensor
-    state: Tensor  #: fp32 ``[N, value_heads, head_dim, value_dim]``
+    state: Tensor
 
 
 class KdaOutput(NamedTuple):
@@ -81,15 +86,11 @@ class KimiDeltaAttention(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(backend)
-        self._check_sizes(
-            dim=dim,
-            num_heads=num_heads,
-            head_dim=head_dim,
-            value_heads=value_heads,
-            value_dim=value_dim,
-            gate_rank=gate_rank,
-            conv_width=conv_width,
+        self._check_sizes(dim=dim, num_heads=num_heads, head_dim=head_dim, conv_width=conv_width)
+        self._check_optional_sizes(
+            value_heads=value_heads, value_dim=value_dim, gate_rank=gate_rank
         )
+        self._check_eps(norm_eps=norm_eps)
         value_heads, value_dim = value_heads or num_heads, value_dim or head_dim
         grouped = value_heads % num_heads == 0
         self._require(grouped, "value_heads", f"a multiple of num_heads, {num_heads}", value_heads)
@@ -164,10 +165,15 @@ class KimiDeltaAttention(Layer):
             alone = offsets is None and cache is None and not output_cache
             self._require(alone, "offsets, cache and output_cache", "left out", "a sequence too")
             return KdaOutput(self._shard(x, sequence), None)
+        if isinstance(offsets, (KeyRanges, ShardedSequence)):  # what SparseMLA takes here
+            need = "cumulative lengths (a ShardedSequence goes in sequence=)"
+            self._expect(offsets, Tensor, "offsets", need)
         if offsets is not None:
             offsets = as_offsets(type(self).__name__, "offsets", offsets, x.device)
             x = x.where(torch.arange(x.shape[-2], device=x.device)[:, None] < offsets[-1], 0)
-        state = None if cache is None else self._checked(cache).state
+        if cache is not None:
+            self._check_cache(cache, x.shape[:-2].numel() if offsets is None else len(offsets) - 1)
+        state = None if cache is None else cache.state
         documents = {"offsets": offsets, "output_final_state": output_cache}
         inputs, latest = self._project(x, cache, **documents)
         options = self._options()
@@ -178,9 +184,11 @@ class KimiDeltaAttention(Layer):
 
     def step(self, x: Tensor, cache: KdaCache) -> tuple[Tensor, KdaCache]:
         """Advances ``N`` sequences by one token each, ``[N, dim]``. ``cache`` is left as it is."""
+        self._expect(x, Tensor, "x", "a tensor")
         if x.dim() != 2 or x.shape[1] != self.dim:
             self._require(False, "x", f"[N, {self.dim}] in a step", list(x.shape))
-        inputs, latest = self._project(x[:, None], self._checked(cache), output_final_state=True)
+        self._check_cache(cache, len(x))
+        inputs, latest = self._project(x[:, None], cache, output_final_state=True)
         tokens = (tensor[:, 0] for tensor in inputs)
         out, state = self._call(kda_step, *tokens, cache.state, **self._options())
         return self._gated(x, out), KdaCache(*latest, state)
@@ -188,11 +196,12 @@ class KimiDeltaAttention(Layer):
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, gate={self.gate!r}, backend={self.backend!r}"
 
-    def _checked(self, cache: KdaCache) -> KdaCache:
-        if not isinstance(cache, KdaCache):
-            name = type(self).__name__
-            raise TypeError(f"{name}: cache must be a KdaCache, got {type(cache).__name__}")
-        return cache
+    def _check_cache(self, cache: KdaCache, sequences: int) -> None:
+        self._expect(cache, KdaCache, "cache", "a KdaCache")
+        shape = sequences, self.value_heads, self.head_dim, self.value_dim
+        if cache.state.shape != shape:
+            need = f"{list(shape)}, a state for each sequence"
+            self._require(False, "cache.state", need, list(cache.state.shape))
 
     def _shard(self, x: Tensor, sequence: ShardedSequence) -> Tensor:
         name = type(self).__name__

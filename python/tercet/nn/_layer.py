@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 
 from tercet import reference
 from tercet.nn._rope import document_positions
-from tercet.ops._common import check_tensor
-from tercet.ops.key_ranges import KeyRanges
+from tercet.ops._common import check_optional, check_tensor
+from tercet.ops.key_ranges import KeyRanges, bounds_of
 from tercet.parallel._sequence import ShardedSequence, check_shard
 from tercet.reference.kda_chunked import chunked_kda
 
@@ -60,25 +61,42 @@ class Layer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kw: Any) -> None:
         # Weights converted from another library have no version.
-        version = int(state_dict.setdefault(prefix + "_extra_state", self.get_extra_state()))
-        need = f"at most {self.FORMAT_VERSION} in this release of Tercet"
-        self._require(version <= self.FORMAT_VERSION, "the state dict's format", need, version)
+        version = state_dict.setdefault(prefix + "_extra_state", self.get_extra_state())
+        self._expect(version, Tensor, "the state dict's format", "a tensor")
+        if not version.is_meta and (number := int(version)) > self.FORMAT_VERSION:
+            need = f"at most {self.FORMAT_VERSION} in this release of Tercet"
+            self._require(False, "the state dict's format", need, number)
         super()._load_from_state_dict(state_dict, prefix, *args, **kw)
 
     def _require(self, holds: bool, name: str, need: str, value: object) -> None:
         if not holds:
             raise ValueError(f"{type(self).__name__}: {name} must be {need}, got {value}")
 
-    def _check_sizes(self, **sizes: int | None) -> None:
+    def _expect(self, value: object, kind: Any, name: str, need: str) -> None:
+        if not isinstance(value, kind):
+            found = type(value).__name__
+            raise TypeError(f"{type(self).__name__}: {name} must be {need}, got {found}")
+
+    def _check_sizes(self, **sizes: int) -> None:
         for name, size in sizes.items():
-            self._require(size is None or size >= 1, name, "at least 1", size)
+            self._expect(size, Integral, name, "an int")
+            self._require(size >= 1, name, "at least 1", size)
+
+    def _check_optional_sizes(self, **sizes: int | None) -> None:
+        self._check_sizes(**{name: size for name, size in sizes.items() if size is not None})
+
+    def _check_eps(self, **values: float) -> None:
+        for name, eps in values.items():
+            self._require(eps >= 0, name, "at least 0", eps)
 
     def _check_rope(self, rope_dim: int, rope_base: float) -> None:
+        self._expect(rope_dim, Integral, "rope_dim", "an int")
         even = rope_dim >= 0 and rope_dim % 2 == 0
         self._require(even, "rope_dim", "even and at least 0", rope_dim)
         self._require(rope_base > 0, "rope_base", "positive", rope_base)
 
     def _check_tokens(self, x: Tensor, dim: int) -> None:
+        check_tensor(type(self).__name__, "x", x)
         if x.dim() not in (2, 3) or x.shape[-1] != dim:
             self._require(False, "x", f"[T, {dim}] or [B, T, {dim}]", list(x.shape))
 
@@ -97,12 +115,12 @@ class Layer(nn.Module):
             check_shard(name, "x", x, -2, ranges)
             sequence, ranges = ranges, ranges.ranges(device=x.device)
             positions = sequence.positions(x.device) if positions is None else positions
-        if not isinstance(ranges, KeyRanges):
-            raise TypeError(
-                f"{name}: ranges must be a KeyRanges or a ShardedSequence, "
-                f"got {type(ranges).__name__}"
-            )
-        for label, tensor in (("ranges", ranges.start), ("positions", positions)):
+        self._expect(ranges, KeyRanges, "ranges", "a KeyRanges or a ShardedSequence")
+        start, _ = bounds_of(name, ranges)
+        check_optional(name, "positions", positions)
+        if positions is not None and positions.dim() == 2 and len(positions) == 1:
+            positions = positions[0]
+        for label, tensor in (("ranges", start), ("positions", positions)):
             if tensor is None:
                 continue
             shape = x.shape[:-1] if tensor.dim() > 1 else x.shape[-2:-1]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tercet import reference
 from tercet.nn._layer import Layer
+from tercet.ops._common import check_tensor
 from tercet.ops.mhc import checked_settings, mhc_head, mhc_post, mhc_post_pre, mhc_pre
 
 _Result = TypeVar("_Result")
@@ -17,17 +18,25 @@ _Result = TypeVar("_Result")
 class Streams(NamedTuple):
     """The residual between two branches. The last branch's output waits here unmerged, so that the
     next :class:`HyperConnection` can merge it while it reads the streams.
+
+    Attributes:
+        x: ``[T, n, C]`` or ``[B, T, n, C]``, before the last branch.
+        h_out, h_post, h_res: That branch's, as :func:`tercet.mhc_post` takes them.
+        pre_mix: After a single-pass connection, its ``h_pre``.
     """
 
-    x: Tensor  #: ``[T, n, C]`` or ``[B, T, n, C]``
+    x: Tensor
     h_out: Tensor | None = None
     h_post: Tensor | None = None
     h_res: Tensor | None = None
-    pre_mix: Tensor | None = None  #: after a single-pass connection, its ``h_pre``
+    pre_mix: Tensor | None = None
 
     @classmethod
     def expand(cls, embedding: Tensor, num_streams: int = 4) -> "Streams":
         """Starts every stream as ``embedding``, ``[T, C]`` or ``[B, T, C]``, without a copy."""
+        check_tensor("Streams.expand", "embedding", embedding, (2, 3))
+        if num_streams < 1:
+            raise ValueError(f"Streams.expand: num_streams must be at least 1, got {num_streams}")
         return cls(embedding.unsqueeze(-2).expand(*embedding.shape[:-1], num_streams, -1))
 
     def merged(self, backend: str | None = None) -> Tensor:
@@ -47,7 +56,7 @@ class Streams(NamedTuple):
 
 
 class _Gated(Layer):
-    """A layer with a ``phi``, an ``alpha`` and a ``bias``, which are fp32."""
+    """A layer with a ``phi``, an ``alpha`` and a ``bias``, which are at least fp32."""
 
     def __init__(
         self,
@@ -56,13 +65,14 @@ class _Gated(Layer):
         head: bool,
         backend: str | None,
         device: torch.device | str | None,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__(backend)
-        for name, size in (("dim", dim), ("num_streams", num_streams)):
-            self._require(size >= 1, name, "at least 1", size)
+        self._check_sizes(dim=dim, num_streams=num_streams)
         self.dim, self.num_streams = dim, num_streams
         rows = num_streams if head else num_streams * (num_streams + 2)
-        factory: dict[str, Any] = {"device": device, "dtype": torch.float32}
+        wide = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+        factory: dict[str, Any] = {"device": device, "dtype": wide}
         self.phi = nn.Parameter(torch.empty(rows, num_streams * dim, **factory))
         self.alpha = nn.Parameter(torch.empty(1 if head else 3, **factory))
         self.bias = nn.Parameter(torch.empty(rows, **factory))
@@ -84,11 +94,7 @@ class _Gated(Layer):
     def _checked(self, streams: Streams | Tensor) -> Streams:
         if isinstance(streams, Tensor):
             streams = Streams(streams)
-        if not isinstance(streams, Streams):
-            raise TypeError(
-                f"{type(self).__name__}: streams must be Streams or a tensor, "
-                f"got {type(streams).__name__}"
-            )
+        self._expect(streams, Streams, "streams", "Streams or a tensor")
         x, n = streams.x, self.num_streams
         if x.dim() not in (3, 4) or x.shape[-2:] != (n, self.dim):
             need = f"[T, {n}, {self.dim}] or [B, T, {n}, {self.dim}]"
@@ -109,6 +115,7 @@ class HyperConnection(_Gated):
             first reads stream 0, and the model ends with :meth:`Streams.collapsed`.
         iterations, eps, norm_eps, clamp, variant: As for :func:`tercet.mhc_pre`.
         backend: Forces ``"sm90"``, ``"cuda"``, ``"cpu"`` or ``"reference"``.
+        dtype: Of the parameters, which are at least fp32.
     """
 
     def __init__(
@@ -124,9 +131,11 @@ class HyperConnection(_Gated):
         variant: str = "deepseek",
         backend: str | None = None,
         device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, num_streams, False, backend, device)
-        self._require(iterations >= 1, "iterations", "at least 1", iterations)
+        super().__init__(dim, num_streams, False, backend, device, dtype)
+        self._check_sizes(iterations=iterations)
+        self._check_eps(eps=eps, norm_eps=norm_eps)
         self.single_pass = single_pass
         self.options: dict[str, Any] = {
             "iterations": iterations,
@@ -153,6 +162,10 @@ class HyperConnection(_Gated):
             The new streams, and whatever the branch returned.
         """
         x, h_out, h_post, h_res, pre_mix = self._checked(streams)
+        if not callable(branch):
+            raise TypeError(
+                f"HyperConnection: branch must be callable, got {type(branch).__name__}"
+            )
         if self.single_pass and pre_mix is None:
             first_stream = torch.eye(self.num_streams, device=x.device)[0]
             pre_mix = first_stream.expand(x.shape[:-1])
@@ -180,7 +193,10 @@ class HyperConnection(_Gated):
 
 
 class HyperHead(_Gated):
-    """Ends the streams with DeepSeek-V4's learned collapse. The model's last norm comes after."""
+    """Ends the streams with DeepSeek-V4's learned collapse. The model's last norm comes after.
+
+    The arguments are as for :class:`HyperConnection`.
+    """
 
     def __init__(
         self,
@@ -191,8 +207,10 @@ class HyperHead(_Gated):
         norm_eps: float = 1e-6,
         backend: str | None = None,
         device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, num_streams, True, backend, device)
+        super().__init__(dim, num_streams, True, backend, device, dtype)
+        self._check_eps(eps=eps, norm_eps=norm_eps)
         self.eps, self.norm_eps = eps, norm_eps
 
     def forward(self, streams: Streams | Tensor) -> Tensor:

@@ -11,6 +11,9 @@ def document_positions(ranges: KeyRanges) -> Tensor:
 
     A document begins wherever no query sees across, so a sliding window does not restart the count.
     """
+    if not isinstance(ranges, KeyRanges):
+        found = type(ranges).__name__
+        raise TypeError(f"document_positions: ranges must be a KeyRanges, got {found}")
     length = ranges.start.shape[-1]
     token = torch.arange(length, device=ranges.start.device)
     live = ranges.end > ranges.start

@@ -74,14 +74,14 @@ class SparseMLA(Layer):
         self._check_sizes(
             dim=dim,
             num_heads=num_heads,
-            topk=topk,
-            q_rank=q_rank,
             kv_rank=kv_rank,
             head_dim=head_dim,
             value_dim=value_dim,
             index_heads=index_heads,
             index_head_dim=index_head_dim,
         )
+        self._check_optional_sizes(topk=topk, q_rank=q_rank)
+        self._check_eps(norm_eps=norm_eps)
         self.dim, self.num_heads, self.kv_rank, self.head_dim = dim, num_heads, kv_rank, head_dim
         self.rope_dim, self.rope_base = rope_dim, rope_base
         self.scale = (head_dim + rope_dim) ** -0.5 if scale is None else scale
@@ -133,7 +133,7 @@ class SparseMLA(Layer):
         Args:
             ranges: The mask. A token with an empty range is padding. Or the sequence of which ``x``
                 is this rank's shard: the KL is then this rank's term of a sum over the group.
-            positions: ``[T]`` or ``[B, T]``, by default :func:`document_positions`.
+            positions: ``[T]``, ``[1, T]`` or ``[B, T]``, by default :func:`document_positions`.
             indices: Picks to attend to instead of the indexer's, such as another layer's.
             dense: Whether attention and the KL take every visible key, to warm the indexer up.
             return_kl: Whether to compute the indexer's loss. Add it to the model's to train it.
