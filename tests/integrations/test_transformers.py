@@ -1,6 +1,7 @@
 """Patched models against transformers' own, in fp32."""
 
 import copy
+import runpy
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tercet
 from integrations.models import TYPES, build, gradients, patched, step, stock, tokens
 from support.compare import assert_accurate, assert_identical
-from tercet.integrations.transformers import patch
+from tercet.integrations.transformers import _release, patch
 
 pytestmark = pytest.mark.filterwarnings("ignore::tercet.BackendWarning")
 every_model = pytest.mark.parametrize("model_type", TYPES)
@@ -230,6 +231,7 @@ def test_other_models_are_refused():
     for model, options, reason in (
         (nn.Linear(2, 2), {}, "exactly one of transformers' own deepseek_v32"),
         (patched("axk2"), {}, "already patched"),
+        (stock("axk2").double(), {}, "bfloat16, float16 or float32, got float64"),
         (hooked, {}, "forward is already replaced"),
         (build("deepseek_v32", attention_dropout=0.1), {}, "attention_dropout must be 0, got 0.1"),
         (stock("kimi_linear"), {"train_indexer": True}, "needs an indexer"),
@@ -245,9 +247,25 @@ def test_inputs_that_ranges_cannot_express_are_refused():
     for inputs, reason in (
         ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "padding inside a document"),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, r"must be \[1, 4\], got \[1, 1, 4, 4\]"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q must come with position_ids"),
+        ({"seq_idx": torch.tensor([[0, 0, 1, 1]])}, "seq_idx must come with position_ids"),
+        ({"past_key_values": ()}, "got a tuple"),
         ({"output_attentions": True}, "output_attentions must be False"),
         ({"past_key_values": transformers.StaticCache(model.config, 8)}, "got a StaticCache"),
         ({"past_key_values": dynamic, "position_ids": packed}, "got a packed batch"),
     ):
         with pytest.raises(ValueError, match=reason):
             model(tokens(1, 4), **inputs)
+    with pytest.raises(ValueError, match=r"must have a batch, got \[4\]"):
+        model(tokens(4))
+
+
+def test_training_frozen_indexers_gives_a_warning():
+    with pytest.warns(UserWarning, match="indexers will not learn"):
+        patch(stock("deepseek_v32").requires_grad_(False), train_indexer=True)
+
+
+def test_another_release_of_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.18.0")
+    with pytest.raises(ImportError, match=r"transformers must be 5\.17, .* got 5\.18\.0"):
+        runpy.run_path(_release.__file__)

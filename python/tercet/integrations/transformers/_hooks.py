@@ -15,6 +15,7 @@ _POSITIONAL = (
     "inputs_embeds",
     "use_cache",
 )
+_OTHER_PACKINGS = "cu_seq_lens_q", "seq_idx"  # which other kernels read
 
 
 def find_documents(
@@ -25,15 +26,24 @@ def find_documents(
     inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
     if inputs is None:
         return None  # the stack's own error says so
+    if inputs.dim() < 2:
+        raise ValueError(f"patched model: the input must have a batch, got {list(inputs.shape)}")
+    for name in _OTHER_PACKINGS:
+        if kwargs.get(name) is not None and kwargs.get("position_ids") is None:
+            raise ValueError(
+                f"patched model: {name} must come with position_ids, which say where documents "
+                "start, got None"
+            )
     for name, supported in (("output_attentions", False), ("is_causal", True)):
         value = kwargs.get(name, getattr(stack.config, name, None))
         if value is not None and bool(value) != supported:
             raise ValueError(f"patched model: {name} must be {supported}, got {value}")
     cache = kwargs.get("past_key_values")
-    if cache is not None and (not isinstance(cache, DynamicCache) or cache.offloading):
+    offloading = getattr(cache, "offloading", False)
+    if cache is not None and (not isinstance(cache, DynamicCache) or offloading):
         raise ValueError(
             "patched model: past_key_values must be a DynamicCache without offloading, "
-            f"got {'an offloading' if cache.offloading else 'a'} {type(cache).__name__}"
+            f"got {'an offloading' if offloading else 'a'} {type(cache).__name__}"
         )
     past = 0 if cache is None else cache.get_seq_length()
     documents = Documents(inputs, kwargs.get("attention_mask"), kwargs.get("position_ids"), past)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,12 @@ def patch(model: nn.Module, *, train_indexer: bool = False, kl_weight: float = 1
     indexers = {n: p for n, p in model.named_parameters() if "indexer" in n.split(".")}
     if train_indexer and not indexers:
         raise ValueError(f"patch: train_indexer needs an indexer, and this {model_type} has none")
+    if train_indexer and not any(parameter.requires_grad for parameter in indexers.values()):
+        warnings.warn(
+            "patch: the indexers will not learn until their parameters require gradients. "
+            "Adapters such as LoRA freeze them",
+            stacklevel=2,
+        )
 
     for module, replacement in swaps.values():
         swap(module, replacement)

@@ -62,6 +62,8 @@ def wrapped(module: nn.Module, name: str, plain: type[nn.Module]) -> str | None:
     if type(child) is not plain:
         return f"{need}, got {type(child).__module__}.{type(child).__name__}; {advice}"
     weight: Any = child.weight
+    if weight.dtype == torch.float64:
+        return f"{name} must be bfloat16, float16 or float32, got float64"
     floats = torch.float32, torch.bfloat16, torch.float16
     if type(weight) not in (nn.Parameter, Tensor) or weight.dtype not in floats:
         return f"{need}, got a {type(weight).__name__} of {weight.dtype}; {advice}"
