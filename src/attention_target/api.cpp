@@ -1,9 +1,8 @@
 #include "attention_target/params.h"
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "tercet/attention_target.h"
 
 namespace tercet {
-namespace {
 
 Call prepare(const AttentionTarget& op, const Options& options) {
   using namespace attention_target;
@@ -31,14 +30,6 @@ Call prepare(const AttentionTarget& op, const Options& options) {
           {TERCET_GPU(run_sm90), TERCET_GPU(run_cuda), run_cpu},
           sm90_attention_obstacle(p.dtype, p.widths,
                                   {p.q.latent, p.q.rope, p.keys.rows.latent, p.keys.rows.rope})};
-}
-
-}  // namespace
-
-Plan plan(const AttentionTarget& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const AttentionTarget& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

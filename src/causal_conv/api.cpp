@@ -1,6 +1,6 @@
 #include "causal_conv/params.h"
 #include "core/checker_for_x.h"
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "core/ordered_offsets.h"
 #include "tercet/causal_conv.h"
 
@@ -49,6 +49,8 @@ Inputs check_inputs(Checker& check, const CausalConvInputs& in) {
   return p;
 }
 
+}  // namespace
+
 Call prepare(const CausalConv& op, const Options& options) {
   Checker check = checker_for_x("causal_conv", op.inputs.x, 2, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -81,22 +83,6 @@ Call prepare(const CausalConvBackward& op, const Options& options) {
           {TERCET_GPU(with_ordered_offsets<backward_gpu>),
            TERCET_GPU(with_ordered_offsets<backward_gpu>), backward_cpu},
           ""};
-}
-
-}  // namespace
-
-Plan plan(const CausalConv& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const CausalConv& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const CausalConvBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const CausalConvBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

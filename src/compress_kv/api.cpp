@@ -1,6 +1,6 @@
 #include "compress_kv/params.h"
 #include "core/checker_for_x.h"
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "tercet/compress_kv.h"
 
 namespace tercet {
@@ -93,6 +93,8 @@ Inputs check_inputs(Checker& check, const CompressKvInputs& in, int keys) {
   return p;
 }
 
+}  // namespace
+
 Call prepare(const CompressKv& op, const Options& options) {
   Checker check = checker_for_x("compress_kv", op.inputs.x, 2, options);
   ForwardParams p{check_inputs(check, op.inputs, check.extent("out", op.out, 2))};
@@ -112,22 +114,6 @@ Call prepare(const CompressKvBackward& op, const Options& options) {
   }
   return {
       std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const CompressKv& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const CompressKv& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const CompressKvBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const CompressKvBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

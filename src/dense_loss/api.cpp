@@ -1,5 +1,5 @@
-#include "core/dispatch.h"
 #include "core/indexer.h"
+#include "core/operators.h"
 #include "dense_loss/params.h"
 #include "tercet/dense_loss.h"
 
@@ -45,6 +45,8 @@ std::string sm90_obstacle(const Heads& heads) {
   return sm90_operand_obstacle(heads.dtype,
                                {heads.q.latent, heads.q.rope, heads.k.latent, heads.k.rope});
 }
+
+}  // namespace
 
 Call prepare(const AttentionStatistics& op, const Options& options) {
   Checker check("attention_statistics", op.logits.q, options);
@@ -96,28 +98,6 @@ Call prepare(const DenseLoss& op, const Options& options) {
           p,
           {TERCET_GPU(loss_sm90), TERCET_GPU(loss_cuda), loss_cpu},
           obstacle.empty() ? sm90_obstacle(p.teacher) : obstacle};
-}
-
-}  // namespace
-
-Plan plan(const AttentionStatistics& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const AttentionStatistics& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const IndexStatistics& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const IndexStatistics& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const DenseLoss& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const DenseLoss& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,5 +1,5 @@
 #include "core/checker_for_x.h"
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "gated_rms_norm/params.h"
 #include "tercet/gated_rms_norm.h"
 
@@ -33,6 +33,8 @@ Inputs check_inputs(const Checker& check, const GatedRmsNormInputs& in) {
   return p;
 }
 
+}  // namespace
+
 Call prepare(const GatedRmsNorm& op, const Options& options) {
   Checker check = checker_for_x("gated_rms_norm", op.inputs.x, 3, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -50,22 +52,6 @@ Call prepare(const GatedRmsNormBackward& op, const Options& options) {
   p.d_weight = static_cast<float*>(op.d_weight.data);
   return {
       std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const GatedRmsNorm& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const GatedRmsNorm& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const GatedRmsNormBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const GatedRmsNormBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "index_topk/params.h"
 #include "tercet/index_topk.h"
 
@@ -64,6 +64,8 @@ Params check_inputs(Checker& check, const IndexTopk& op) {
   return p;
 }
 
+}  // namespace
+
 Call prepare(const IndexTopk& op, const Options& options) {
   Checker check("index_topk", op.inputs.q, options, Checker::Fp8::kAccepted);
   const int length = check.queries().length;
@@ -77,14 +79,6 @@ Call prepare(const IndexTopk& op, const Options& options) {
           p,
           {TERCET_GPU(run_sm90), TERCET_GPU(run_cuda), run_cpu},
           sm90_indexer_obstacle(p.dtype, p.width, {p.q, p.k})};
-}
-
-}  // namespace
-
-Plan plan(const IndexTopk& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const IndexTopk& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

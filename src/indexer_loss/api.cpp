@@ -1,9 +1,8 @@
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "indexer_loss/params.h"
 #include "tercet/indexer_loss.h"
 
 namespace tercet {
-namespace {
 
 using namespace indexer_loss;
 
@@ -38,22 +37,6 @@ Call prepare(const IndexerLossBackward& op, const Options& options) {
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},
           sm90_indexer_obstacle(p.dtype, p.width, {p.q, p.k, p.d_q})};
-}
-
-}  // namespace
-
-Plan plan(const IndexerLoss& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const IndexerLoss& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const IndexerLossBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const IndexerLossBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

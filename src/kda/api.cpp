@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "core/ordered_offsets.h"
 #include "kda/common.h"
 #include "tercet/kda.h"
@@ -157,6 +157,8 @@ void check_fills_saved(const Checker& check, Inputs p, const std::string& obstac
   }
 }
 
+}  // namespace
+
 Call prepare(const Kda& op, const Options& options) {
   Checker check("kda", op.inputs.q, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -249,32 +251,6 @@ Call prepare(const KdaStep& op, const Options& options) {
   p.initial = check_states(check, p, "state", op.state, p.value_width, Use::kRead);
   p.final = check_states(check, p, "next_state", op.next_state, p.value_width, Use::kWritten);
   return {std::move(check), p, {TERCET_GPU(step_gpu), TERCET_GPU(step_gpu), forward_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const Kda& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const Kda& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const KdaBackward& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const KdaBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const KdaSummary& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const KdaSummary& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const KdaStep& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const KdaStep& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "key_ranges/params.h"
 #include "tercet/key_ranges.h"
 
@@ -37,6 +37,8 @@ Rows bound(const Checker& check, const char* name, const TensorView& view, Token
   return {view.data, view.strides[0], 1};
 }
 
+}  // namespace
+
 Call prepare(const BuildKeyRanges& op, const Options& options) {
   Checker check("key_ranges", op.ranges.start.device, options);
   const bool packed = op.offsets.present() || op.key_offsets.present();
@@ -74,14 +76,6 @@ Call prepare(const BuildKeyRanges& op, const Options& options) {
   if (op.window && !op.causal) check.fail("window", "come with a causal mask", "a full one");
   using namespace key_ranges;
   return {std::move(check), params, {TERCET_GPU(run_gpu), TERCET_GPU(run_gpu), run_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const BuildKeyRanges& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const BuildKeyRanges& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

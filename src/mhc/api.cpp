@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "mhc/params.h"
 #include "tercet/mhc.h"
 
@@ -115,32 +115,6 @@ std::string sm90_obstacle(const Sizes& sizes, const Branch& branch,
   return sm90_operand_obstacle(sizes.dtype, {branch.h_out, {branch.h_post}, {branch.h_res}});
 }
 
-Call prepare(const MhcPost& op, const Options& options) {
-  const StreamChecker check("mhc_post", op.x, options);
-  const PostParams p{check.sizes(), check.streams("x", op.x),
-                     check.branch("", op.branch, op.branch.h_res.present()),
-                     check.streams("y", op.y)};
-  return {check,
-          p,
-          {TERCET_GPU(post_sm90), TERCET_GPU(post_cuda), post_cpu},
-          sm90_obstacle(p, p.branch, {p.x, p.y})};
-}
-
-Call prepare(const MhcPostBackward& op, const Options& options) {
-  const StreamChecker check("mhc_post_backward", op.x, options);
-  const bool mixes = op.branch.h_res.present();
-  const PostBackwardParams p{check.sizes(),
-                             check.streams("x", op.x),
-                             check.branch("", op.branch, mixes),
-                             check.streams("d_y", op.d_y),
-                             check.streams("d_x", op.d_x),
-                             check.branch("d_", op.d_branch, mixes)};
-  return {check,
-          p,
-          {TERCET_GPU(post_backward_sm90), TERCET_GPU(post_backward_cuda), post_backward_cpu},
-          sm90_obstacle(p, p.branch, {p.x, p.d_y, p.d_x, p.d_branch.h_out})};
-}
-
 // The name under which Python offers this use of pre.
 const char* name_of(const MhcPreInputs& in, bool backward) {
   if (in.head) return backward ? "mhc_head_backward" : "mhc_head";
@@ -179,6 +153,34 @@ PreInputs check_inputs(const StreamChecker& check, const Op& op, const TensorVie
   p.projection = check.weights("projection", op.projection, p.rows());
   p.inv_rms = check.weights("inv_rms", op.inv_rms, 1);
   return p;
+}
+
+}  // namespace
+
+Call prepare(const MhcPost& op, const Options& options) {
+  const StreamChecker check("mhc_post", op.x, options);
+  const PostParams p{check.sizes(), check.streams("x", op.x),
+                     check.branch("", op.branch, op.branch.h_res.present()),
+                     check.streams("y", op.y)};
+  return {check,
+          p,
+          {TERCET_GPU(post_sm90), TERCET_GPU(post_cuda), post_cpu},
+          sm90_obstacle(p, p.branch, {p.x, p.y})};
+}
+
+Call prepare(const MhcPostBackward& op, const Options& options) {
+  const StreamChecker check("mhc_post_backward", op.x, options);
+  const bool mixes = op.branch.h_res.present();
+  const PostBackwardParams p{check.sizes(),
+                             check.streams("x", op.x),
+                             check.branch("", op.branch, mixes),
+                             check.streams("d_y", op.d_y),
+                             check.streams("d_x", op.d_x),
+                             check.branch("d_", op.d_branch, mixes)};
+  return {check,
+          p,
+          {TERCET_GPU(post_backward_sm90), TERCET_GPU(post_backward_cuda), post_backward_cpu},
+          sm90_obstacle(p, p.branch, {p.x, p.d_y, p.d_x, p.d_branch.h_out})};
 }
 
 Call prepare(const MhcPre& op, const Options& options) {
@@ -234,32 +236,6 @@ Call prepare(const MhcPreBackward& op, const Options& options) {
           {TERCET_GPU(pre_backward_sm90), TERCET_GPU(pre_backward_cuda), pre_backward_cpu},
           sm90_obstacle(p, p.previous,
                         {p.x, p.u, p.d_out.streams, p.d_out.h_in, p.d_x, p.d_previous.h_out})};
-}
-
-}  // namespace
-
-Plan plan(const MhcPost& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const MhcPost& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const MhcPostBackward& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const MhcPostBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const MhcPre& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const MhcPre& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const MhcPreBackward& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const MhcPreBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,5 +1,5 @@
 #include "core/checker_for_x.h"
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "norm_rope/params.h"
 #include "tercet/norm_rope.h"
 
@@ -61,6 +61,8 @@ Call forward(Checker check, const ForwardParams& p) {
   return {std::move(check), p, {TERCET_GPU(forward_gpu), TERCET_GPU(forward_gpu), forward_cpu}, ""};
 }
 
+}  // namespace
+
 Call prepare(const NormRope& op, const Options& options) {
   Checker check = checker_for_x("norm_rope", op.inputs.x, 3, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -84,22 +86,6 @@ Call prepare(const NormRopeBackward& op, const Options& options) {
   }
   return {
       std::move(check), p, {TERCET_GPU(backward_gpu), TERCET_GPU(backward_gpu), backward_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const NormRope& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const NormRope& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const NormRopeBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const NormRopeBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,9 +1,8 @@
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "quantize/params.h"
 #include "tercet/quantize.h"
 
 namespace tercet {
-namespace {
 
 Call prepare(const QuantizeFp8& op, const Options& options) {
   using namespace quantize;
@@ -21,14 +20,6 @@ Call prepare(const QuantizeFp8& op, const Options& options) {
       .scales = check.rows("scales", op.scales, DType::kFloat32, {length, heads}),
   };
   return {std::move(check), p, {TERCET_GPU(run_gpu), TERCET_GPU(run_gpu), run_cpu}, ""};
-}
-
-}  // namespace
-
-Plan plan(const QuantizeFp8& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const QuantizeFp8& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "sink_attention/params.h"
 #include "tercet/sink_attention.h"
 
@@ -71,6 +71,8 @@ std::string sm90_obstacle(const Inputs& p, const Rows& first, const SplitRows& o
       p.dtype, {p.q.latent, p.q.rope, p.keys, p.values, first, others.latent, others.rope});
 }
 
+}  // namespace
+
 Call prepare(const MergeSinks& op, const Options& options) {
   Checker check("sink_attention", op.inputs.q, options);
   ForwardParams p{check_inputs(check, op.inputs)};
@@ -117,28 +119,6 @@ Call prepare(const MergeSinksBackward& op, const Options& options) {
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},
           sm90_obstacle(p, p.d_out, p.d_q)};
-}
-
-}  // namespace
-
-Plan plan(const MergeSinks& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const MergeSinks& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const AttentionDelta& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const AttentionDelta& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const MergeSinksBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const MergeSinksBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet

@@ -1,4 +1,4 @@
-#include "core/dispatch.h"
+#include "core/operators.h"
 #include "sparse_attention/params.h"
 #include "tercet/sparse_attention.h"
 
@@ -66,6 +66,8 @@ std::string sm90_obstacle(const ForwardParams& p, const Rows& d_out = {},
        p.sets[1].rows.rope, p.out, p.residual, d_out, d_q.latent, d_q.rope});
 }
 
+}  // namespace
+
 Call prepare(const SparseAttention& op, const Options& options) {
   Checker check("sparse_attention", op.inputs.q, options);
   ForwardParams p = check_forward(check, op, layout_of(check, op));
@@ -104,22 +106,6 @@ Call prepare(const SparseAttentionBackward& op, const Options& options) {
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},
           sm90_obstacle(p, p.d_out, p.d_q)};
-}
-
-}  // namespace
-
-Plan plan(const SparseAttention& op, const Options& options) { return prepare(op, options).plan(); }
-
-void run(const SparseAttention& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
-}
-
-Plan plan(const SparseAttentionBackward& op, const Options& options) {
-  return prepare(op, options).plan();
-}
-
-void run(const SparseAttentionBackward& op, Workspace workspace, const Options& options) {
-  prepare(op, options).run(workspace);
 }
 
 }  // namespace tercet
