@@ -5,6 +5,7 @@
 //
 // On a GPU, run() only queues work on options.stream: it neither allocates nor synchronises.
 // Shapes in these headers are for packed input. Batched input puts B before each of them.
+// A `scale` is 1 unless it is set: unlike Python's, it does not follow from the width.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,6 @@
 """Launches native operators, and reports which backend they take."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,6 +38,9 @@ class _Planned(Exception):
 _recordings: dict[int, list[Plan]] = {}
 _explaining = ContextVar("explaining", default=False)
 
+Launch = tuple[Any, ...]  # the arguments of `launch`
+_launches: ContextVar[list[Launch] | None] = ContextVar("launches", default=None)
+
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """Says which backend ``function(*args, **kwargs)`` would take and why, without running it.
@@ -67,6 +69,17 @@ def record_backends() -> Iterator[list[Plan]]:
         del _recordings[id(plans)]
 
 
+@contextmanager
+def noting_launches() -> Iterator[list[Launch]]:
+    """Collects this thread's calls of :func:`launch` inside the block."""
+    launches: list[Launch] = []
+    token = _launches.set(launches)
+    try:
+        yield launches
+    finally:
+        _launches.reset(token)
+
+
 @functools.cache
 def _entry_point(operator: str) -> Any:
     return native.get_function(operator)
@@ -88,11 +101,12 @@ def launch(
         raise ValueError(
             f"{operator}: backend must be None, 'sm90', 'cuda' or 'cpu', got {backend!r}"
         )
+    if (launches := _launches.get()) is not None:
+        launches.append((operator, backend, device, *fields))
     call = _entry_point(operator)
     options = (
         _BACKENDS.index(backend),
         torch._C._get_deterministic_algorithms(),
-        os.environ.get("TERCET_CHECK", "0") not in ("", "0"),
         torch.get_num_threads(),
     )
     if _recordings or _explaining.get() or not run:

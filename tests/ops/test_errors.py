@@ -1,6 +1,8 @@
 """Bad arguments raise an error that names the operator, the argument, the need and the value."""
 
+import inspect
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import tercet
 from support.compare import assert_zero
 from support.inputs import attention_inputs, indexer_inputs, int32, loss_inputs
+from support.operators import every_operator
 from tercet import KeyRanges, KeySet, Teacher, _backends
 
 
@@ -46,6 +49,8 @@ MISTAKES = {
         "window must come with a causal mask, got a full one": {"window": 2, "causal": False},
         "offsets must be int32 or int64 [documents + 1], got float32 [2]": {"offsets": [0.0, 3.0]},
         "offsets must be int32 or int64 [documents + 1], got int32 [0]": {"offsets": ints(0)},
+        "offsets must be a tensor or a list of integers, got [0, None]": {"offsets": [0, None]},
+        "num_queries must be an integer, got float": {"num_queries": 3.0},
         "key_offsets must be int32 [2], got int32 [3]": {"key_offsets": [0, 1, 3]},
     },
     "index_topk": {
@@ -57,6 +62,7 @@ MISTAKES = {
         "weights must be float32 [3, 2], got float32 [2, 3]": {"weights": floats(2, 3)},
         "topk must be from 0 to 1073741824, got -1": {"topk": -1},
         "topk must be from 0 to 1073741824, got 1073741825": {"topk": 2**30 + 1},
+        "topk must be an integer, got NoneType": {"topk": None},
         "order must be 'index' or 'score', got 'best'": {"order": "best"},
         "ranges must be a KeyRanges, got tuple": {"ranges": (0, 5)},
         "ranges.start must be a tensor, got int": {"ranges": KeyRanges(0, ints(3))},
@@ -83,6 +89,8 @@ MISTAKES = {
         "q_rope must be a tensor, got int": {"q_rope": 64},
         "sinks must be a tensor, got list": {"sinks": [0.0, 0.0]},
         "sinks must be float32 [2], got float32 [3]": {"sinks": floats(3)},
+        "scale must be a number, got str": {"scale": "0.1"},
+        "tensors must be on one device, got cpu and meta": {"kv": K.to("meta")},
         "scale must be finite, got inf": {"scale": torch.inf},
         "extra_keys must be a KeySet, got Tensor": {"extra_keys": K},
         "extra_keys.kv must be bfloat16 [4, 8], got bfloat16 [4, 6]": {
@@ -112,10 +120,30 @@ MISTAKES = {
 def test_messages(operator, message):
     function, valid = CALLS[operator]
     function(**valid)
-    error = TypeError if re.search(r"must be a (tensor|[A-Z])", message) else ValueError
+    error = (
+        TypeError
+        if re.search(r"must be an? (tensor|integer|number|[A-Z])", message)
+        else ValueError
+    )
     with pytest.raises(error) as raised:
         function(**valid | MISTAKES[operator][message])
     assert str(raised.value) == f"{operator}: {message}"
+
+
+@every_operator
+def test_any_argument_of_the_wrong_kind_is_named(operator):
+    function, calls = getattr(tercet, operator.function), []
+
+    def spy(*args, **kwargs):
+        calls.append(inspect.signature(function).bind(*args, **kwargs).arguments)
+        return function(*args, **kwargs)
+
+    ops = SimpleNamespace(**vars(tercet) | {operator.function: spy})
+    operator.forward(ops, operator.make("cpu", 9))
+    only_tested_for_truth = {"keep_residual", "recompute", "inplace", "return_kl"}
+    for name in inspect.signature(function).parameters.keys() - only_tested_for_truth:
+        with pytest.raises((TypeError, ValueError), match=rf"^\w+: .*{name}"):
+            function(**calls[0] | {name: object()})
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,17 @@ import tercet
 from support.compare import assert_identical
 from support.inputs import named
 from support.mhc import OPERATORS, mhc_inputs, run_mhc
-from tercet.ops._shortcut import plainness
+from tercet.ops._common import _shortcuts
 
-is_plain = plainness(torch.ops.tercet.mhc_post.default)
+
+def is_plain(args):
+    return _shortcuts["mhc_post"].plain_kernel(args) is not None
+
+
+@pytest.fixture(autouse=True)
+def _after_a_plain_call():
+    """So that the tests meet a remembered layout too."""
+    tercet.mhc_post(*arguments()[:-1])
 
 
 def arguments(device="cpu"):

@@ -6,16 +6,15 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from tercet.ops._shortcut import Function, plain_apply, plainness, with_shortcut
+from tercet.ops._replay import ALIGNMENT_BYTES, Arguments, Kernel
+from tercet.ops._shortcut import Function, Shortcut
 
 _LIBRARY = torch.library.Library("tercet", "DEF")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_ALIGNMENT_BYTES = 16
+_HALVES = frozenset({torch.bfloat16, torch.float16})
 
-# By the op's name: its kernel, and the kernel with its gradient, which plain calls take directly.
-_kernels: dict[str, Function] = {}
-_direct: dict[str, Function] = {}
+_shortcuts: dict[str, Shortcut] = {}
 
 
 def register(
@@ -31,12 +30,25 @@ def register(
         _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, kernel, key)
-        torch.library.register_fake(f"tercet::{name}", fake, lib=_LIBRARY)
+        torch.library.register_fake(f"tercet::{name}", _unless_mixed(name, fake), lib=_LIBRARY)
         op = getattr(torch.ops.tercet, name).default
-        _kernels[name], _direct[name] = kernel, op
-        return cast(_Function, with_shortcut(op, lambda *args: _direct[name](*args)))
+        shortcut = _shortcuts[name] = Shortcut(op, kernel)
+        return cast(_Function, shortcut.function(otherwise=op))
 
     return decorate
+
+
+def _unless_mixed(name: str, fake: Function) -> Function:
+    """One meta tensor sends a call to the fake, whose results would pass for real ones."""
+
+    def checked(*args: Any) -> Any:
+        devices = {str(x.device) for x in args if isinstance(x, Tensor)}
+        if "meta" in devices and len(devices) > 1:
+            found = " and ".join(sorted(devices))
+            raise ValueError(f"{name}: tensors must be on one device, got {found}")
+        return fake(*args)
+
+    return checked
 
 
 def register_gradient(
@@ -47,41 +59,47 @@ def register_gradient(
     The two functions are as for ``torch.library.register_autograd``, whose handling of defaults
     takes more host time than the rest of a call.
     """
-    op = getattr(torch.ops.tercet, name).default
-    is_plain = plainness(op)
+    shortcut = _shortcuts[name]
 
-    def below_autograd(*args: Any) -> Any:
+    def below_autograd(args: Arguments) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+            return shortcut.op(*args)
 
-    dispatched = with_gradient(name, below_autograd, gradient, save, plain=False)
-    direct = _direct[name] = with_gradient(name, _kernels[name], gradient, save, plain=True)
     # Compiled graphs call the op itself, and so save only the second crossing.
-    _LIBRARY.impl(name, lambda *args: (direct if is_plain(args) else dispatched)(*args), "Autograd")
+    _LIBRARY.impl(name, with_gradient(name, shortcut, below_autograd, gradient, save), "Autograd")
 
 
 def with_gradient(
-    name: str, compute: Function, gradient: Function | None, save: Function | None, *, plain: bool
+    name: str,
+    shortcut: Shortcut,
+    dispatched: Kernel,
+    gradient: Function | None,
+    save: Function | None,
 ) -> Function:
-    """``compute`` as an autograd node. A ``plain`` one takes only what ``plainness`` passes."""
+    """A function that records an autograd node around the shortcut, or else ``dispatched``."""
     if gradient is None:
-        return compute
+        return shortcut.function(otherwise=lambda *args: dispatched(args))
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        output = compute(*args)
+    def forward(ctx: Any, *args_and_kernel: Any) -> Any:
+        args, kernel = args_and_kernel[:-1], args_and_kernel[-1]
+        output = kernel(args)
         if save:
             save(ctx, args, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient)}
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *gradient(ctx, *upstream), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node: Any = type(f"tercet_{name}", (torch.autograd.Function,), methods)
-    apply = plain_apply(node) if plain else node.apply
+    # Function.apply would first search the arguments for transforms, of which plain ones have none.
+    shortcut.node = super(torch.autograd.Function, node).apply
 
     def record(*args: Any) -> Any:
         needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        return apply(*args) if needed else compute(*args)
+        return node.apply(*args, dispatched) if needed else dispatched(args)
 
-    return record
+    return shortcut.function(otherwise=record)
 
 
 def register_last_derivative(operator: str) -> None:
@@ -113,13 +131,13 @@ def unit_stride(tensor: Tensor | None) -> Tensor | None:
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
     """Like :func:`unit_stride`, and on a GPU also copied if that makes rows start on 16 bytes."""
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0):
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT_BYTES == 0):
         return tensor
-    step = _ALIGNMENT_BYTES // tensor.element_size()
+    step = ALIGNMENT_BYTES // tensor.element_size()
     if tensor.dim() == 0 or not tensor.is_cuda or tensor.shape[-1] % step:
         return unit_stride(tensor)
     *outer, last = tensor.stride()
-    starts_well = tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+    starts_well = tensor.data_ptr() % ALIGNMENT_BYTES == 0
     if starts_well and last == 1 and all(stride % step == 0 for stride in outer):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -169,4 +187,4 @@ def autocast(tensor: Tensor | None) -> Tensor | None:
 
 def widened(tensor: Tensor) -> Tensor:
     """16-bit floats as fp32. Other types pass, for the C++ API to accept or name."""
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+    return tensor.float() if tensor.dtype in _HALVES else tensor

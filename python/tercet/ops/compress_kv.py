@@ -42,7 +42,8 @@ def compress_kv(
         key = sum_i softmax_i(logits[start + i] + bias[i]) * x[start + i]
 
     Keys are numbered as :class:`KeyRanges` numbers them, given the same ``ratio``, ``offsets`` and
-    ``lengths``. Tokens in no whole group are not read, and get zero gradient. Never reads the host.
+    ``lengths``. Tokens in no whole group are not read, and get zero gradient. It never waits
+    for the GPU.
 
     Args:
         x, logits: ``[T, C]`` or ``[B, T, C]``, both bf16, fp16 or fp32.

@@ -1,5 +1,6 @@
 """The mask: one range of visible keys per query."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ class KeyRanges:
         ratio: int = 1,
         device: torch.device | str | None = None,
     ) -> "KeyRanges":
-        """The mask of a batch with one document in each row. Never reads the host.
+        """The mask of a batch with one document in each row. Never waits for the GPU.
 
         Args:
             lengths: How many of each row's first queries are used; the rest are padding. None
@@ -103,7 +104,7 @@ class KeyRanges:
         ratio: int = 1,
         device: torch.device | str | None = None,
     ) -> "KeyRanges":
-        """The mask of packed documents, each seeing only its own keys. Never reads the host.
+        """The mask of packed documents, each seeing only its own keys. Never waits for the GPU.
 
         Args:
             offsets: Cumulative query counts with a leading zero: documents of 3 and 5 tokens give
@@ -192,7 +193,13 @@ def as_counts(
     extra: int = 0,
 ) -> Tensor:
     """A number for each document, and ``extra`` more, as the int32 tensor that C++ takes."""
-    tensor = torch.as_tensor(counts)
+    try:
+        tensor = torch.as_tensor(counts)
+    except (TypeError, ValueError, RuntimeError):
+        got = reprlib.repr(counts)
+        raise TypeError(
+            f"{operator}: {name} must be a tensor or a list of integers, got {got}"
+        ) from None
     if not isinstance(counts, Tensor) and not extra and tensor.numel() == 0:
         tensor = tensor.int()
     if tensor.dim() != 1 or len(tensor) < extra or tensor.dtype not in (torch.int32, torch.int64):

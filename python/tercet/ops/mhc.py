@@ -14,13 +14,21 @@ _VARIANTS = ("deepseek", "megatron")
 
 
 class MhcPreOutput(NamedTuple):
-    """What :func:`mhc_pre` and :func:`mhc_post_pre` give a branch. All five are differentiable."""
+    """What :func:`mhc_pre` and :func:`mhc_post_pre` give a branch. All five are differentiable.
 
-    streams: Tensor  #: ``[T, n, C]``: what the rest was derived from, and what post should take
-    h_in: Tensor  #: ``[T, C]``: the branch's input
-    h_post: Tensor  #: fp32 ``[T, n]``
-    h_res: Tensor  #: fp32 ``[T, n, n]``, from stream i to stream j
-    h_pre: Tensor  #: fp32 ``[T, n]``
+    Attributes:
+        streams: ``[T, n, C]``: what the rest was derived from, and what post should take.
+        h_in: ``[T, C]``: the branch's input.
+        h_post: fp32 ``[T, n]``.
+        h_res: fp32 ``[T, n, n]``, from stream i to stream j.
+        h_pre: fp32 ``[T, n]``.
+    """
+
+    streams: Tensor
+    h_in: Tensor
+    h_post: Tensor
+    h_res: Tensor
+    h_pre: Tensor
 
 
 @distributable

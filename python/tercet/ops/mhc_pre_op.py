@@ -16,7 +16,7 @@ from tercet.ops._common import (
     register_last_derivative,
     with_gradient,
 )
-from tercet.ops._shortcut import Function, with_shortcut
+from tercet.ops._shortcut import Shortcut
 from tercet.ops.mhc_post_op import dense, post_fields, post_flops, token_rows
 
 
@@ -83,19 +83,17 @@ def _allocate(*args: Any) -> tuple[Any, ...]:
     )
 
 
-def _compute(*args: Any) -> tuple[Tensor, ...]:
+@register(
+    "mhc_pre",
+    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor?, {_RESULTS})",
+    fake=_allocate,
+)
+def forward(*args: Any) -> tuple[Tensor, ...]:
     *inputs, traced, backend = args
     results = _allocate(*args)
     trace = split_trace(results[-1], args[0], args[_ITERATIONS]) if traced else (None,) * 3
     launch(_name(args), backend, args[0].device, *_fields(inputs), *results[:-1], *trace)
     return results
-
-
-forward = register(
-    "mhc_pre",
-    f"(Tensor x, {_AFTER_X}, bool traced, str? backend) -> (Tensor?, {_RESULTS})",
-    fake=_allocate,
-)(_compute)
 
 
 def _allocate_gradients(*args: Any) -> tuple[Tensor | None, ...]:
@@ -120,6 +118,9 @@ def backward(*args: Any) -> tuple[Any, ...]:
     return gradients
 
 
+_FOR_SETTINGS = (None,) * (len(Settings._fields) + 2)  # and for `traced` and the backend
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.settings, ctx.backend = inputs[_NUM_TENSORS:-2], inputs[-1]
     streams, *_, projection, inv_rms, trace = output
@@ -131,26 +132,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradient(
     ctx: Any, d_streams: Tensor | None, d_h_in: Tensor | None, *d_weights: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    *tensors, streams, projection, inv_rms = ctx.saved_tensors
+    saved = ctx.saved_tensors
     if d_h_in is None:
-        x = tensors[0]
+        x = saved[0]
         d_h_in = x.new_zeros((*x.shape[:-2], x.shape[-1]))
-    given = d_streams, d_h_in, *d_weights[:3]
-    gradients = backward(*tensors, *ctx.settings, streams, projection, inv_rms, *given, ctx.backend)
-    return *gradients, *[None] * (len(ctx.settings) + 2)
+    inputs = saved[:_NUM_TENSORS] + ctx.settings + saved[_NUM_TENSORS:]
+    return backward(*inputs, d_streams, d_h_in, *d_weights[:3], ctx.backend) + _FOR_SETTINGS
 
 
 register_gradient("mhc_pre", _gradient, _save)
 register_last_derivative("mhc_pre")
 
 
-def _handing_through(compute: Function, *, plain: bool) -> Function:
+def _with_view(*args: Any) -> tuple[Tensor, ...]:
     """The op with a view of x for its streams, whose gradient the op's backward then adds."""
-
-    def with_view(*args: Any) -> tuple[Tensor, ...]:
-        return args[0].view_as(args[0]), *compute(*args)[1:]
-
-    return with_gradient("mhc_pre_through", with_view, _gradient, _save, plain=plain)
+    return args[0].view_as(args[0]), *forward(*args)[1:]
 
 
 # A kernel's results may not alias its inputs, so the view comes from a composite op. Dynamo takes
@@ -161,12 +157,13 @@ _COMPOSITES.define(
     f" -> (Tensor(a), {_RESULTS})",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_shortcut = Shortcut(torch.ops.tercet.mhc_pre_through.default, _with_view)
 _COMPOSITES.impl(
-    "mhc_pre_through", _handing_through(forward, plain=False), "CompositeImplicitAutograd"
+    "mhc_pre_through",
+    with_gradient("mhc_pre_through", _shortcut, _shortcut.kernel, _gradient, _save),
+    "CompositeImplicitAutograd",
 )
-_through = with_shortcut(
-    torch.ops.tercet.mhc_pre_through.default, _handing_through(_compute, plain=True)
-)
+_through = _shortcut.function(otherwise=_shortcut.op)
 
 
 def handing_through(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
