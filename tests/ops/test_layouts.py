@@ -7,7 +7,7 @@ import torch
 
 import tercet
 from support.backends import deterministic
-from support.compare import assert_accurate, assert_identical, known_miss
+from support.compare import assert_accurate, assert_identical
 from support.inputs import int32
 from support.operators import differentiable_operators, every_operator, operators, packed
 from support.step import check_step, step, step_inputs
@@ -25,9 +25,6 @@ def test_lengths(backend, operator, length):
     inputs = operator.make(backend.device, length, **sizes)
     if length > 1000 and inputs.get("extra_kv") is not None:
         inputs = packed(inputs, int32(range(0, length + 1, 30), backend.device))
-    if (backend.name, operator.function, length) == ("sm90", "mhc_head", 65):
-        with known_miss("d_alpha"):
-            return operator.check(backend, inputs)
     operator.check(backend, inputs)
 
 

@@ -1,9 +1,5 @@
 """Comparisons whose failures say where a result is wrong."""
 
-import re
-from contextlib import contextmanager
-
-import pytest
 import torch
 
 # Relative L2 error against float64, by the type of the inputs: for outputs, and for gradients.
@@ -52,17 +48,6 @@ def assert_nowhere(wrong, what):
     __tracebackhide__ = True
     if wrong.any():
         raise AssertionError(f"{what}: {int(wrong.sum())} of {wrong.numel()}{_locate(wrong)}")
-
-
-@contextmanager
-def known_miss(name):
-    """An expected failure if this result alone misses its limit. See "Accuracy" in the docs."""
-    try:
-        yield
-    except AssertionError as miss:
-        if re.findall(r"^(\w+): (?!ok$)", str(miss), re.MULTILINE) != [name]:
-            raise
-        pytest.xfail(re.search(f"{name}: [^;]*", str(miss))[0])
 
 
 def _report(faults):

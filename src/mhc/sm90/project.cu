@@ -4,7 +4,8 @@
 //
 // A slice is 256 channels, two pieces to a worker, whose part of phi takes 96 registers as bf16
 // high and low parts. The streams are exact in bf16 operands, so only phi's 17th bit and on are
-// lost.
+// lost. The head has rows to spare, and keeps those bits in a second four: its d_alpha is a single
+// sum, which often falls near zero.
 //
 // The movers collapse a step kLag steps after posting its sums, by when the run's other blocks have
 // posted theirs. Nothing promises that those blocks are running, so a warp waits only so long. It
@@ -75,21 +76,39 @@ TERCET_DEVICE void merge_piece(Stage<true>& stage, int piece, Fragment (&u)[kStr
   for (int j = 0; j < kStreams; ++j) stmatrix(stage.sources[j].piece(piece), u[j]);
 }
 
+// What split() loses of two numbers, split in its turn.
+TERCET_DEVICE SplitPair split_remainders(float first, float second) {
+  const SplitPair parts = split(first, second);
+  const float2 high = unpack<bf16>(parts.high), low = unpack<bf16>(parts.low);
+  return split(first - high.x - low.x, second - high.y - low.y);
+}
+
 // A worker's pieces of phi.
 class Projection {
  public:
   // A lane loads four channels at once, and trades two of them with its neighbour.
   TERCET_DEVICE Projection(const Job& p, int slice) {
     const int lane = lane_index();
-#pragma unroll
-    for (int i = 0; i < kWorkerPieces * kStreams; ++i) {
+    const auto load = [&](int i, int row) {
       const int channel = slice * kChannels + own_piece(i / kStreams) * kPieceChannels +
                           lane % 2 * kChunkChannels + lane / 2 % 2 * 4;
+      return phi_at<float4>(p, row, i % kStreams, channel);
+    };
+#pragma unroll
+    for (int i = 0; i < kWorkerPieces * kStreams; ++i) {
 #pragma unroll
       for (int group = 0; group < kRowGroups; ++group) {
-        const auto four = phi_at<float4>(p, 8 * group + lane / 4, i % kStreams, channel);
+        const float4 four = load(i, 8 * group + lane / 4);
         phi_[i][group][0] = split(four.x, four.y);
         phi_[i][group][1] = split(four.z, four.w);
+      }
+    }
+    if (p.head && lane / 4 >= kStreams) {
+#pragma unroll
+      for (int i = 0; i < kWorkerPieces * kStreams; ++i) {
+        const float4 four = load(i, lane / 4 - kStreams);
+        phi_[i][0][0] = split_remainders(four.x, four.y);
+        phi_[i][0][1] = split_remainders(four.z, four.w);
       }
     }
 #pragma unroll
@@ -158,9 +177,13 @@ TERCET_DEVICE void post_sums(const Job& p, int slice, const Cargo<kChannels>& ca
                              const float (&sums)[kWorkers][kStepTokens * kSums]) {
   constexpr int kRowLanes = kUsualRows / 2, kPreLanes = kStreams / 2;
   const int lane = mover_lane();
-  const float2 pair =
-      sum_over_workers(sums, lane < kRowLanes ? mover_index() * kUsualRows + 2 * lane
-                                              : kFirstSquares + 2 * mover_index());
+  float2 pair = sum_over_workers(sums, lane < kRowLanes ? mover_index() * kUsualRows + 2 * lane
+                                                        : kFirstSquares + 2 * mover_index());
+  if (p.head) {
+    const auto spare = [](float own) { return __shfl_xor_sync(kAllLanes, own, kPreLanes); };
+    const float2 rest{spare(pair.x), spare(pair.y)};
+    if (lane < kPreLanes) pair = {pair.x + rest.x, pair.y + rest.y};
+  }
   if (!cargo.exists()) return;
   const int place = lane < kRowLanes ? lane : lane - kRowLanes + kPreLanes;
   if (!p.pre_mix && (lane < kPreLanes || lane == kRowLanes || lane == kRowLanes + 1)) {
