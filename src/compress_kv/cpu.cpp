@@ -15,12 +15,22 @@ namespace {
 using namespace cpu;
 
 constexpr int kTileChannels = 512;
-constexpr int kTaskTokens = 1024;
+constexpr int kTaskTokens = 256;
 
 int keys_per_slab(const Inputs& p) { return std::max(kTaskTokens / p.groups.ratio, 4); }
 int slabs(const Inputs& p) { return ceil_div(p.groups.keys.count(), keys_per_slab(p)); }
-int tiles(const Inputs& p) { return ceil_div(p.width, kTileChannels); }
-int64_t tasks(const Inputs& p) { return int64_t{slabs(p)} * tiles(p); }
+
+struct Job : Inputs {
+  int tile_channels;
+
+  Job(const Inputs& p, const Launch& launch)
+      : Inputs(p),
+        tile_channels(
+            task_size(launch, int64_t{slabs(p)} * p.width, kTileChannels / 4, kTileChannels)) {}
+
+  [[nodiscard]] int tiles() const { return ceil_div(width, tile_channels); }
+  [[nodiscard]] int64_t tasks() const { return int64_t{slabs(*this)} * tiles(); }
+};
 
 // The steps on one row of `count` channels. Each is one loop, so that its operands are read once.
 
@@ -59,9 +69,9 @@ void differentiate(const float* weights, const float* x, const float* scale, con
 
 class Worker {
  public:
-  Worker(const Inputs& p, Launch& scratch)
+  Worker(const Job& p, Launch& scratch)
       : p_(p),
-        weights_(Panel::take(scratch, p.span(), std::min(p.width, kTileChannels))),
+        weights_(Panel::take(scratch, p.span(), std::min(p.width, p.tile_channels))),
         by_channel_(Panel::take(scratch, kVectors, weights_.columns)) {}
 
   void forward(const ForwardParams& p, int64_t task) {
@@ -82,7 +92,7 @@ class Worker {
     select_tile(task);
     Rows d_bias{.row_stride = sums.stride};
     if (p.bias) {
-      d_bias.data = sums[task / tiles(p) * p.groups.ratio];
+      d_bias.data = sums[task / p_.tiles() * p.groups.ratio];
       for_each_row(0, {0, true},
                    [&](Row row) { std::fill_n(like_bias(d_bias, row), columns(), 0); });
     }
@@ -169,21 +179,21 @@ class Worker {
   }
 
   void select_tile(int64_t task) {
-    first_channel_ = static_cast<int>(task % tiles(p_)) * kTileChannels;
-    weights_.columns = by_channel_.columns = std::min(p_.width - first_channel_, kTileChannels);
+    first_channel_ = static_cast<int>(task % p_.tiles()) * p_.tile_channels;
+    weights_.columns = by_channel_.columns = std::min(p_.width - first_channel_, p_.tile_channels);
   }
 
   template <class Visit>
   void for_each_key(int64_t task, Visit visit) const {
     [[maybe_unused]] const FlushSubnormals flush;
     const Tokens keys = p_.groups.keys;
-    const int first = static_cast<int>(task / tiles(p_)) * keys_per_slab(p_);
+    const int first = static_cast<int>(task / p_.tiles()) * keys_per_slab(p_);
     for (int i = first; i < std::min(first + keys_per_slab(p_), keys.count()); ++i) {
       visit(keys[i], p_.groups.of_key(keys[i]));
     }
   }
 
-  const Inputs& p_;
+  const Job& p_;
   Panel weights_, by_channel_;
   int first_channel_ = 0;
 };
@@ -218,7 +228,8 @@ void clear_unread(const BackwardParams& p, int threads) {
 
 void forward_cpu(const ForwardParams& given, Launch& launch) {
   const ForwardParams p = with_key_offsets(given, launch);
-  for_each_task<Worker>(p, launch, tasks(p),
+  const Job job(p, launch);
+  for_each_task<Worker>(job, launch, job.tasks(),
                         [&](Worker& worker, int64_t task) { worker.forward(p, task); });
 }
 
@@ -226,7 +237,8 @@ void backward_cpu(const BackwardParams& given, Launch& launch) {
   const BackwardParams p = with_key_offsets(given, launch);
   const int ratio = p.groups.ratio;
   const Panel sums = Panel::take(launch, p.bias ? int64_t{slabs(p)} * ratio : 0, p.channels());
-  for_each_task<Worker>(p, launch, tasks(p),
+  const Job job(p, launch);
+  for_each_task<Worker>(job, launch, job.tasks(),
                         [&](Worker& worker, int64_t task) { worker.backward(p, task, sums); });
   if (launch.planning()) return;
   clear_unread(p, launch.threads());

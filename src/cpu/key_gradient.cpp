@@ -11,8 +11,9 @@
 namespace tercet::cpu {
 namespace {
 
-// What the copies beyond the first may take: 512 MiB.
-constexpr int64_t kSpareFloats = int64_t{1} << 27;
+// What the copies beyond the first may take: 32 MiB, or 512 MiB if there is no other way.
+constexpr int64_t kSpareFloats = int64_t{1} << 23;
+constexpr int64_t kDeterministicSpareFloats = int64_t{1} << 27;
 
 // With this many batch rows for each thread, whole rows balance well enough.
 constexpr int kRowsPerThread = 4;
@@ -30,9 +31,10 @@ Partition::Partition(const Launch& launch, Tokens queries, int64_t key_floats)
   const int threads = launch.threads();
   parts = batch / kRowsPerThread >= threads ? 1 : threads / std::gcd(threads, batch);
   parts = std::clamp(queries.length, 1, parts);
-  const int64_t affordable = 1 + kSpareFloats / std::max<int64_t>(batch * key_floats, 1);
-  copies = static_cast<int>(std::min<int64_t>(parts, affordable));
-  if (launch.deterministic()) parts = copies;
+  const int64_t spare = launch.deterministic() ? kDeterministicSpareFloats : kSpareFloats;
+  const int64_t affordable = 1 + spare / std::max<int64_t>(batch * key_floats, 1);
+  if (launch.deterministic()) parts = static_cast<int>(std::min<int64_t>(parts, affordable));
+  copies = parts <= affordable ? parts : 1;
 }
 
 KeyGradient::KeyGradient(Launch& launch, const Partition& partition, int keys, const Operand& d_k)
@@ -42,9 +44,10 @@ KeyGradient::KeyGradient(Launch& launch, const Partition& partition, int keys, c
       stride_(round_up(d_k.widths.total(), kLineFloats)) {
   const int64_t copies = int64_t{partition.batch} * partition.copies;
   sums_ = launch.take<float>(copies * keys * stride_);
-  locks_ = launch.take<int>(copies);
+  const int64_t locks = partition.parts == partition.copies ? 0 : copies * keys;
+  locks_ = launch.take<int>(locks);
   if (launch.planning()) return;
-  std::fill_n(locks_, copies, 0);
+  std::fill_n(locks_, locks, 0);
   parallel_for(launch.threads(), copies * keys,
                [&](int64_t row) { std::fill_n(sums_ + row * stride_, stride_, 0.0F); });
 }
@@ -61,13 +64,15 @@ void KeyGradient::add(Part part, const KeyChunk& chunk, Panel a, Panel b, Panel 
   add(part, chunk, spare, [&](Panel sums, const int* rows) { scatter_product(a, b, sums, rows); });
 }
 
-void KeyGradient::add_under_lock(Part part, const KeyChunk& chunk, Panel terms) const {
+void KeyGradient::add_under_locks(Part part, const KeyChunk& chunk, Panel terms) const {
   const int64_t index = copy_of(part);
   const Panel sums = copy(index);
-  const std::atomic_ref<int> lock(locks_[index]);
-  while (lock.exchange(1, std::memory_order_acquire)) std::this_thread::yield();
-  for (int i = 0; i < chunk.size(); ++i) sums.row(chunk.keys[i]) += terms.row(i);
-  lock.store(0, std::memory_order_release);
+  for (int i = 0; i < chunk.size(); ++i) {
+    const std::atomic_ref<int> lock(locks_[index * keys_ + chunk.keys[i]]);
+    while (lock.exchange(1, std::memory_order_acquire)) std::this_thread::yield();
+    sums.row(chunk.keys[i]) += terms.row(i);
+    lock.store(0, std::memory_order_release);
+  }
 }
 
 void KeyGradient::store(const Launch& launch) const {

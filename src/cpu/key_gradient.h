@@ -2,8 +2,8 @@
 // parts, and each part is one task, which adds into an fp32 copy of that row's gradient. The copies
 // are then summed in order and rounded once, so the bits do not depend on which thread ran what.
 //
-// Copies are limited by memory. Past the limit, parts share a copy under a lock, or, if the call is
-// deterministic, there are only as many parts as copies.
+// Large copies cost more to clear and sum than they save. Parts then share one, with a lock for
+// each key. A deterministic call cannot, and so has only as many parts as it can afford copies.
 #pragma once
 
 #include "cpu/key_chunks.h"
@@ -27,8 +27,8 @@ struct Partition {
   }
 
   int batch;
-  int parts;  // of each batch row
-  int copies;
+  int parts;   // of each batch row
+  int copies;  // one for each part, or one in all
 };
 
 class KeyGradient {
@@ -43,7 +43,7 @@ class KeyGradient {
     if (partition_.parts == partition_.copies) return write(copy(copy_of(part)), chunk.keys.data());
     spare.clear();
     write(spare, kInOrder.data());
-    add_under_lock(part, chunk, spare);
+    add_under_locks(part, chunk, spare);
   }
 
   // d_k[chunk.keys] += a^T b
@@ -56,14 +56,14 @@ class KeyGradient {
 
   [[nodiscard]] int64_t copy_of(Part part) const;
   [[nodiscard]] Panel copy(int64_t index) const;
-  void add_under_lock(Part part, const KeyChunk& chunk, Panel terms) const;
+  void add_under_locks(Part part, const KeyChunk& chunk, Panel terms) const;
 
   Partition partition_;
   int keys_;
   Operand d_k_;
   int64_t stride_;
   float* sums_;
-  int* locks_;
+  int* locks_;  // one for each key, if the parts share
 };
 
 }  // namespace tercet::cpu

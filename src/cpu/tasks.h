@@ -19,6 +19,14 @@ void parallel_for(int threads, int64_t count, Body body) {
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
+// How many of `count` items a task takes: `most`, or a half, a quarter and so on down to `least`,
+// until each thread has two tasks. Only for work whose results do not depend on it.
+inline int task_size(const Launch& launch, int64_t count, int least, int most) {
+  int size = most;
+  while (size > least && count < int64_t{2} * size * launch.threads()) size /= 2;
+  return size;
+}
+
 // Fewer threads run if together they would need more scratch than this.
 inline constexpr int64_t kMaxWorkerBytes = int64_t{1} << 30;
 

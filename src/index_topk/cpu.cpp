@@ -37,26 +37,30 @@ int next_key(const Ranges& ranges, int64_t key) {
   return next;
 }
 
+struct Job : Params {
+  int block_queries;
+};
+
 class Worker {
  public:
-  Worker(const Params& p, Launch& scratch)
+  Worker(const Job& p, Launch& scratch)
       : p_(p),
         capacity_(std::min<int64_t>(int64_t{4} * p.topk + kSweepKeys, p.selection.keys) +
                   kSweepKeys),
-        q_(Panel::take(scratch, int64_t{kBlockQueries} * p.heads + kTileRows, p.width)),
+        q_(Panel::take(scratch, int64_t{p.block_queries} * p.heads + kTileRows, p.width)),
         staged_(Panel::take(scratch, kLineFloats, p.width)),
         k_(Panel::take(scratch, p.width, kSweepKeys)),
         scores_(take_vector(scratch, kSweepKeys)),
         scales_(take_vector(scratch, kSweepKeys)),
-        ranks_(scratch.take<uint32_t>(kBlockQueries * capacity_)),
-        keys_(scratch.take<int>(kBlockQueries * capacity_)),
+        ranks_(scratch.take<uint32_t>(p.block_queries * capacity_)),
+        keys_(scratch.take<int>(p.block_queries * capacity_)),
         order_(scratch.take<int>(capacity_)) {
     if (Screen::suits(p)) screen_.emplace(p, scratch);
   }
 
   void run(Token first) {
     first_ = first;
-    queries_ = std::min(kBlockQueries, p_.queries.length - first.row);
+    queries_ = std::min(p_.block_queries, p_.queries.length - first.row);
     to_screen_ = to_score_ = {};
     if (screen_) screen_->restart();
     for (int i = 0; i < queries_; ++i) load(i);
@@ -236,7 +240,7 @@ class Worker {
     std::fill(scores + list.size, scores + p_.topk, -std::numeric_limits<float>::infinity());
   }
 
-  const Params& p_;
+  const Job& p_;
   int64_t capacity_;  // of a shortlist
   Panel q_, staged_, k_;
   Vector scores_, scales_;
@@ -253,12 +257,12 @@ class Worker {
 
 void run_cpu(const Params& p, Launch& launch) {
   if (p.topk == 0) return;
-  const auto blocks_per_row = static_cast<int>(ceil_div<int64_t>(p.queries.length, kBlockQueries));
-  const Tokens blocks{p.queries.batch, blocks_per_row};
-  for_each_task<Worker>(p, launch, blocks.count(), [&](Worker& worker, int64_t task) {
+  const Job job{p, task_size(launch, p.queries.count(), kBlockQueries / 4, kBlockQueries)};
+  const Tokens blocks{p.queries.batch, ceil_div(p.queries.length, job.block_queries)};
+  for_each_task<Worker>(job, launch, blocks.count(), [&](Worker& worker, int64_t task) {
     // Last first: under a causal mask, the longest tasks then start earliest.
     const Token block = blocks[blocks.count() - 1 - static_cast<int>(task)];
-    worker.run({block.batch, block.row * kBlockQueries});
+    worker.run({block.batch, block.row * job.block_queries});
   });
 }
 

@@ -38,9 +38,13 @@ class PhiPiece {
   const float** rows_;
 };
 
+struct ForwardJob : PreParams {
+  int group_tokens;
+};
+
 class Forward {
  public:
-  Forward(const PreParams& p, Launch& scratch)
+  Forward(const ForwardJob& p, Launch& scratch)
       : p_(p),
         phi_(p, scratch),
         u_(Piece::take(p, scratch, kGroupTokens)),
@@ -52,7 +56,8 @@ class Forward {
         gate_scratch_{scratch.take<float>(gate_scratch_floats(p, false)), 1} {}
 
   void run(int group) {
-    const int first = group * kGroupTokens, count = std::min(kGroupTokens, p_.tokens - first);
+    const int first = group * p_.group_tokens;
+    const int count = std::min(p_.group_tokens, p_.tokens - first);
     project(first, count);
     for (int i = 0; i < count; ++i) {
       const int token = first + i;
@@ -93,7 +98,7 @@ class Forward {
     }
   }
 
-  const PreParams& p_;
+  const ForwardJob& p_;
   PhiPiece phi_;
   Panel u_, part_, m_;
   Vector squares_;
@@ -210,7 +215,8 @@ void sum_over_tokens(const BackwardJob& p, int runs, int threads) {
 
 void pre_cpu(const PreParams& p, Launch& launch) {
   if (p.merges) post_cpu(p.post(), launch);
-  run_tasks<Forward>(p, launch, ceil_div(p.tokens, kGroupTokens));
+  const ForwardJob job{p, task_size(launch, p.tokens, kGroupTokens / 2, kGroupTokens)};
+  run_tasks<Forward>(job, launch, ceil_div(p.tokens, job.group_tokens));
 }
 
 void pre_backward_cpu(const PreBackwardParams& p, Launch& launch) {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tercet
-from support.backends import deterministic
+from support.backends import deterministic, host_threads
 from support.checks import distill
 from support.compare import assert_accurate, assert_close, assert_identical, assert_zero
 from support.dense import check_warm_up, dense_inputs, warm_up
@@ -64,12 +64,8 @@ def test_any_width_and_fp32(general_backend, dtype, width):
 @pytest.mark.parametrize("threads", [2, 3, 8])
 def test_host_threads_share_out_every_query(threads):
     inputs = dense_inputs("cpu", queries=400, keys=90, mask=None, heads=2, teacher=(1, 1))
-    previous = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with host_threads(threads):
         check_warm_up(tercet, inputs)
-    finally:
-        torch.set_num_threads(previous)
 
 
 @named(

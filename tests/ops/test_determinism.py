@@ -1,13 +1,17 @@
 """Forward passes always repeat bit for bit; backward passes do on request, and stay accurate."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import tercet
-from support.backends import EMULATED, deterministic
+from support.backends import EMULATED, deterministic, host_threads
 from support.checks import attend, check_attention, check_loss, distill
 from support.compare import assert_accurate, assert_close, assert_identical
+from support.dense import check_warm_up, dense_inputs
 from support.inputs import attention_inputs, in_float64, loss_inputs, named
+from support.operators import operators
 from support.step import step, step_inputs
 from tercet import reference
 
@@ -147,12 +151,32 @@ def test_an_overflow_upstream_stays_visible_to_a_loss_scaler(backend, case, valu
 def test_any_number_of_host_threads(threads):
     inputs = step_inputs("cpu", 70, mask="documents")
     expected = step(tercet, inputs)
-    previous = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with deterministic():
-            first, second = step(tercet, inputs), step(tercet, inputs)
-    finally:
-        torch.set_num_threads(previous)
+    with host_threads(threads), deterministic():
+        first, second = step(tercet, inputs), step(tercet, inputs)
     assert_identical(first, second)
     assert_accurate(first, expected)
+
+
+@operators(lambda operator: not operator.function.endswith("_backward"))
+def test_host_threads_change_no_forward_pass(operator):
+    inputs, results = operator.make("cpu", 70), []
+    for threads in (1, 16):
+        with host_threads(threads):
+            results.append(operator.forward(tercet, inputs))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("operator", ["attention", "loss", "dense_loss"])
+def test_host_threads_that_share_one_key_gradient(operator):
+    """Copies for 48 threads would pass 32 MiB. Every query adds to the same few keys."""
+    thin_dense_inputs = partial(dense_inputs, heads=1, teacher=(1, 1), widths=(8, 0))
+    make, check, sizes = {
+        "attention": (attention_inputs, check_attention, {"keys": 400, "queries": 96, "heads": 2}),
+        "loss": (loss_inputs, check_loss, {"keys": 2000, "queries": 96, "heads": 2}),
+        "dense_loss": (thin_dense_inputs, check_warm_up, {"keys": 7000, "queries": 704}),
+    }[operator]
+    inputs = make("cpu", mask=None, dtype=torch.float32, **sizes)
+    if "indices" in inputs:
+        inputs["indices"] %= 7
+    with host_threads(48):
+        check(tercet, inputs)

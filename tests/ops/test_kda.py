@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.backends import host_threads
 from support.checks import for_reference
 from support.compare import assert_close, assert_identical, assert_zero
 from support.inputs import named
@@ -213,9 +214,6 @@ def test_views_give_the_results_of_copies(backend, case):
 
 def test_results_repeat_on_any_number_of_threads(backend):
     inputs = kda_inputs(backend.device, 300, group=2, offsets=[0, 20, 90, 300], states=True)
-    first, threads = run_kda(backend.kda, inputs), torch.get_num_threads()
-    torch.set_num_threads(threads + 2)
-    try:
+    first = run_kda(backend.kda, inputs)
+    with host_threads(torch.get_num_threads() + 2):
         assert_identical(run_kda(backend.kda, inputs), first)
-    finally:
-        torch.set_num_threads(threads)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import tercet
+from support.backends import host_threads
 from support.compare import assert_close, assert_identical, assert_zero
 from support.inputs import named
 from support.mhc import OPERATORS, check_mhc, mhc_inputs, run_mhc
@@ -209,13 +210,10 @@ def test_repeats_bit_for_bit(backend, operator):
 
 def test_cpu_results_do_not_depend_on_the_threads():
     inputs = mhc_inputs("cpu", "mhc_post_pre", tokens=(200,))
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
+    results = []
+    for threads in (1, 16):
+        with host_threads(threads):
             results.append(run_mhc(tercet, "mhc_post_pre", inputs))
-    finally:
-        torch.set_num_threads(before)
     assert_identical(*results)
 
 

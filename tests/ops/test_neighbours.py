@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tercet
 from support import rope
+from support.backends import host_threads
 from support.compare import assert_identical
 from support.inputs import is_float, named
 from support.kda_layer import check, conv_inputs, convolve, norm_inputs, normalize
@@ -51,13 +52,11 @@ def test_16_bit_parameters(backend, case):
 @named(CASES)
 def test_results_repeat_on_any_number_of_threads(backend, case):
     run, make, _ = case
-    inputs, threads = make(backend.device, tokens=1200), torch.get_num_threads()
-    expected = run(backend, inputs)
-    torch.set_num_threads(threads + 2)
-    try:
+    inputs = make(backend.device, tokens=1200)
+    with host_threads(1):
+        expected = run(backend, inputs)
+    with host_threads(16):
         assert_identical(run(backend, inputs), expected)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_flops_of_the_convolution():

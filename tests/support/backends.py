@@ -53,6 +53,16 @@ def deterministic(enabled=True):
 
 
 @contextmanager
+def host_threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+@contextmanager
 def no_host_sync():
     torch.cuda.set_sync_debug_mode("error")
     try:
