@@ -72,9 +72,7 @@ def test_lengths(backend, tokens):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("gate", GATES)
 def test_gates_and_their_parameters(backend, gate, dtype):
-    inputs = kda_inputs(backend.device, 150, heads=4, gate=gate, dtype=dtype)
-    borderline = (backend.name, gate, dtype) == ("sm90", "softplus", torch.bfloat16)
-    check_kda(backend, inputs, known_misses=("d_a_log",) * borderline)
+    check_kda(backend, kda_inputs(backend.device, 150, heads=4, gate=gate, dtype=dtype))
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -133,9 +131,7 @@ def test_fp32_gates_beside_16_bit_queries(backend, wide):
 
 @pytest.mark.parametrize("absent", ["initial_state", "d_final_state"])
 def test_one_state_without_the_other(backend, absent):
-    inputs = without(kda_inputs(backend.device, 70, gate="slow", states=True), absent)
-    cancels = (backend.name, absent) == ("sm90", "d_final_state")  # both heads' sums nearly do
-    check_kda(backend, inputs, known_misses=("d_a_log",) * cancels)
+    check_kda(backend, without(kda_inputs(backend.device, 70, gate="slow", states=True), absent))
 
 
 def test_a_loss_on_the_final_state_alone(backend):

@@ -82,17 +82,61 @@ def test_a_repeated_key_returns_each_value(backend, tokens):
     out, _ = backend.kda(**without(inputs, "d_out"))
     assert_close(out, inputs["v"], CORRELATED_LIMITS[0])
     if tokens == 256 or backend.name != "cpu":  # a host's reference would take too long
-        misses = ("d_g",) * (backend.name == "sm90")
-        check_kda(backend, inputs, CORRELATED_LIMITS, known_misses=misses)
+        check_kda(backend, inputs, CORRELATED_LIMITS)
+
+
+def correlated(device, spread, tokens=256, **sizes):
+    inputs = kda_inputs(device, tokens, gate="slow", **sizes)
+    return inputs | {"k": inputs["k"][:1] + spread * inputs["k"], "beta": inputs["beta"] + 2}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-@pytest.mark.parametrize("spread", [0.0, 0.3])
+@pytest.mark.parametrize("spread", [0.0, 0.03, 0.3])
 def test_gradients_on_correlated_keys(backend, spread, dtype):
-    inputs = kda_inputs(backend.device, 256, heads=4, gate="slow", dtype=dtype)
-    inputs |= {"k": inputs["k"][:1] + spread * inputs["k"], "beta": inputs["beta"] + 2}
-    misses = (backend.name, spread, dtype) == ("sm90", 0, torch.bfloat16)
-    check_kda(backend, inputs, CORRELATED_LIMITS, known_misses=("d_a_log", "d_dt_bias") * misses)
+    check_kda(backend, correlated(backend.device, spread, heads=4, dtype=dtype), CORRELATED_LIMITS)
+
+
+def test_identical_keys_over_many_heads(gpu_backend):
+    """Enough sums that none can pass by luck."""
+    check_kda(gpu_backend, correlated(gpu_backend.device, 0, heads=16), CORRELATED_LIMITS)
+
+
+def test_identical_keys_in_segments(gpu_backend):
+    """Long enough for sm90 to cut it. One head's a_log would be a single sum."""
+    inputs = without(correlated(gpu_backend.device, 0, 2240, heads=1), "a_log")
+    check_kda(gpu_backend, inputs, CORRELATED_LIMITS)
+
+
+@pytest.mark.parametrize(("values", "upstream"), [(0, -30), (-15, -15), (30, 30), (-40, 40)])
+def test_bf16_gradients_keep_their_range(backend, values, upstream):
+    """The gradients are linear in the values and in the upstream ones, far beyond fp16's range."""
+    inputs = kda_inputs(backend.device, 100, states=True)
+    expected = run_kda(backend.kda, inputs)
+    powers = dict.fromkeys(("v", "initial_state"), values)
+    powers |= dict.fromkeys(("d_out", "d_final_state"), upstream)
+    actual = run_kda(
+        backend.kda, inputs | {name: inputs[name] * 2.0**n for name, n in powers.items()}
+    )
+    powers = {"out": values, "final_state": values, "d_v": upstream, "d_initial_state": upstream}
+    restored = {name: x * 2.0 ** -powers.get(name, values + upstream) for name, x in actual.items()}
+    assert_kda_accurate(restored, expected, torch.float32)
+
+
+@named(
+    {
+        "small_queries": {"q": 1e-6},
+        "large_queries": {"q": 1e6},
+        "small_beta": {"beta": 1e-6},
+        "small_keys_and_queries": {"q": 1e-6, "k": 1e-6},
+        "large_keys": {"k": 1e3, "beta": 1e-6},
+        "nothing_written": {"k": 0, "v": 0, "d_out": 1e6},
+        "nothing_but_states": {"q": 0, "k": 0, "v": 0, "d_out": 0, "d_final_state": 1e6},
+    }
+)
+def test_factors_of_unlike_sizes(backend, case):
+    inputs = kda_inputs(backend.device, 100, gate="given", states=True)
+    inputs["initial_state"] *= case.get("beta", 1)  # or it would hide what the tokens write
+    check_kda(backend, inputs | {name: factor * inputs[name] for name, factor in case.items()})
 
 
 @pytest.mark.filterwarnings("ignore::tercet.BackendWarning")

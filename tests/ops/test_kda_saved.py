@@ -11,7 +11,7 @@ from support.checks import leaves_of
 from support.compare import assert_identical
 from support.dispatch import Calls
 from support.inputs import named
-from support.kda import check_kda, kda_inputs, run_kda, without
+from support.kda import assert_kda_accurate, check_kda, expected_kda, kda_inputs, run_kda, without
 from tercet._backends import launch
 from tercet.compat import fla
 from tercet.nn import KimiDeltaAttention
@@ -22,8 +22,8 @@ def saving(backend):
     return partial(backend.kda, recompute=False)
 
 
-def check(backend, inputs, known_misses=()):
-    check_kda(SimpleNamespace(kda=saving(backend)), inputs, known_misses=known_misses)
+def check(backend, inputs):
+    check_kda(SimpleNamespace(kda=saving(backend)), inputs)
 
 
 def op_arguments(function, *args, **kwargs):
@@ -62,7 +62,14 @@ def test_against_float64(backend, case):
 def test_a_document_in_segments(backend):
     """With one head, a_log's gradient is a single sum, which here falls near zero."""
     inputs = kda_inputs(backend.device, 1700, heads=1, gate="slow", states=True)
-    check(backend, inputs, known_misses=("d_a_log",) * (backend.name == "sm90"))
+    results = run_kda(saving(backend), inputs), expected_kda(inputs)
+    assert_kda_accurate(*(without(each, "d_a_log") for each in results))
+    try:
+        assert_kda_accurate(*results)
+    except AssertionError as miss:
+        if backend.name != "sm90":
+            raise
+        pytest.xfail(str(miss).partition(";")[0])
 
 
 def test_no_tokens(backend):

@@ -1,6 +1,5 @@
 """Seeded inputs for Kimi Delta Attention, and its comparison with float64."""
 
-import pytest
 import torch
 
 from support.checks import for_reference, gradients, leaves_of
@@ -110,21 +109,12 @@ def assert_kda_accurate(actual, expected, dtype=torch.bfloat16, limits=LIMITS):
         raise AssertionError("\n".join(faults))
 
 
-def check_kda(ops, inputs, limits=LIMITS, known_misses=()):
-    """If only ``known_misses`` exceed their limit, as docs/kda.md reports, the test is an xfail."""
+def check_kda(ops, inputs, limits=LIMITS):
     actual = run_kda(ops.kda, inputs)
     types = {f"d_{name}": x.dtype for name, x in leaves_of(inputs).items()}
     types |= {"out": inputs["v"].dtype, "final_state": torch.float32}
     assert all(result.dtype == types[name] for name, result in actual.items())
-    expected, dtype = expected_kda(inputs), inputs["q"].dtype
-    assert_kda_accurate(
-        *(without(each, *known_misses) for each in (actual, expected)), dtype, limits
-    )
-    try:
-        if known_misses:
-            assert_kda_accurate(actual, expected, dtype, limits)
-    except AssertionError as miss:
-        pytest.xfail(str(miss).partition(";")[0])
+    assert_kda_accurate(actual, expected_kda(inputs), inputs["q"].dtype, limits)
     return actual
 
 

@@ -103,7 +103,7 @@ template <class T>
 TERCET_DEVICE float activate_beta(const Inputs& p, uint32_t bits) {
   const float raw =
       p.beta_dtype == DType::kFloat32 ? __uint_as_float(bits) : gpu::unpack<T>(bits).x;
-  return p.beta_limit == 0 ? raw : p.beta_limit * gpu::rcp(1 + gpu::ex2(-raw * gpu::kLog2E));
+  return p.beta_limit == 0 ? raw : p.beta_limit * gpu::fast_sigmoid(raw);
 }
 
 // The derivative of that, from its result.

@@ -3,8 +3,10 @@
 // With D_ij the decay from token j to token i, E from before the block to a token, and F from a
 // token to the block's end:
 //
-//   Qe = s q E      Ke = k E      Kf = k F
-//   P_ij = s q_i . k_j D_ij  (j <= i)      N_ij = k_i . k_j D_ij  (j < i)
+//   Qe = s q E      Ke = -a E      Kf = b F
+//   P_ij = s q_i . b_j D_ij  (j <= i)      N_ij = -a_i . b_j D_ij  (j < i)
+//
+// The key that writes to the state holds beta: a = k and b = beta k, or in reverse the other way.
 //
 // A product on tensor cores needs D_ij as a factor of i times a factor of j, and neither may
 // overflow. So the block is halved again and again. Each pair of tokens is parted at one level, and
@@ -24,19 +26,19 @@ namespace tercet::kda::sm90 {
 // A stage's four tiles of 16 tokens by 128 channels, and what each holds before and after.
 enum Tile : uint8_t {
   kKeys,     // k, then Ke
-  kQueries,  // q, then Qe
+  kQueries,  // q, then Qe. Without queries, what rounding has taken from Kf
   kEndKeys,  // g, then Kf. Of an fp32 g, the first four of every eight channels
   kValues,   // the rest of an fp32 g, then v or d_out, then the sweep's results
 };
 
 template <class T>
 struct Stage {
-  Square<T> scores;   // P
-  Square<T> inverse;  // transposed: of I + N beta, or in reverse of I + beta N
+  Square<T> scores;                                            // P
+  Square<T> inverse;                                           // of I - N, transposed
   alignas(16) float overlaps[kBlockTokens][kBlockTokens + 4];  // N
   alignas(16) float block_decay[kWidth];                       // placed by decay_position
-  alignas(16) float beta[kBlockTokens];
-  float2 inverse_norms[kBlockTokens];  // of q and k
+  alignas(16) float2 key_factors[kBlockTokens];                // from k as given to -a and to b
+  TokenScales scales[kBlockTokens];                            // in reverse only
   gpu::Barrier full, empty;
   gpu::Panel tiles[2];  // 64 channels each
 
@@ -58,21 +60,17 @@ TERCET_DEVICE Quartet operator*(Quartet a, const Quartet& b) {
 TERCET_DEVICE Quartet operator*(const Quartet& a, float b) { return a * Quartet{b, b, b, b}; }
 
 // Forward substitution in fp32, a lane to each column.
-template <bool kScalesRows, class T>
+template <class T>
 TERCET_DEVICE void invert(Stage<T>& stage) {
   const int lane = gpu::fresh_lane();
   const int column = lane % kBlockTokens;
   Octet solved[2];
-  float weighted[kBlockTokens];
 #pragma unroll
   for (int row = 0; row < kBlockTokens; ++row) {
-    float sum = 0;
+    float sum = row == column ? 1 : 0;
 #pragma unroll
-    for (int j = 0; j < row; ++j) sum += stage.overlaps[row][j] * weighted[j];
-    const float beta = stage.beta[row];
-    const float value = (row == column ? 1.0F : 0.0F) - (kScalesRows ? beta * sum : sum);
-    solved[row / 8][row % 8] = value;
-    weighted[row] = kScalesRows ? value : beta * value;
+    for (int j = 0; j < row; ++j) sum += stage.overlaps[row][j] * solved[j / 8][j % 8];
+    solved[row / 8][row % 8] = sum;
   }
   const int half = lane / kBlockTokens;
   reinterpret_cast<uint4*>(stage.inverse.at[column])[half] =
@@ -83,10 +81,13 @@ template <class T, Mode kMode>
 class BlockFactors {
  public:
   // Replaces q, k and g in `stage` by Qe, Ke and Kf. `shifts` are the gate's, for every channel.
-  TERCET_DEVICE BlockFactors(const Inputs& p, const HeadGate& gate, const float* shifts, int live,
-                             Stage<T>& stage)
+  // `beta` is that of the token with the lane's number.
+  TERCET_DEVICE BlockFactors(const Inputs& p, const HeadGate& gate, const float* shifts, float beta,
+                             int live, Stage<T>& stage)
       : stage_(stage) {
-    measure(p);
+    measure(p, beta);
+    lane_ = gpu::fresh_lane();
+    __syncwarp();
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       Decays decays = raw_gates(p, step);
@@ -102,15 +103,16 @@ class BlockFactors {
     }
   }
 
-  // Leaves P and the inverse in the stage, which must hold beta.
-  TERCET_DEVICE void solve() const {
+  // Leaves P and the inverse in the stage.
+  TERCET_DEVICE void solve() {
+    lane_ = gpu::fresh_lane();
     write_products();
     __syncwarp();
-    invert<kMode == Mode::kReverse>(stage_);
+    invert(stage_);
   }
 
  private:
-  static constexpr bool kHasQueries = has_queries(kMode);
+  static constexpr bool kHasQueries = has_queries(kMode), kReverse = kMode == Mode::kReverse;
   static constexpr int kSteps = kWidth / 16;
   static constexpr int kLevels = 3;  // above the two tokens of a quad
 
@@ -135,8 +137,9 @@ class BlockFactors {
               gpu::widen<T, 4>(quartet(kEndKeys, step, 1))};
     }
     const auto wide = [&](int own) {
-      const Tile tile = lane_ % 2 == 0 ? kEndKeys : kValues;
-      return gpu::widen<float, 4>(stage_.octet(tile, token(own), channel(step) / 8));
+      const int row = (lane_ % 2 == 0 ? kEndKeys : kValues) * kBlockTokens + token(own);
+      const int offset = gpu::panel_offset_bytes(row, lane_ / 2 % 2) ^ step % 4 * 32;
+      return gpu::widen<float, 4>(*reinterpret_cast<uint4*>(stage_.tiles[step / 4].bytes + offset));
     };
     const Decays raw{wide(0), wide(1)};
     __syncwarp();  // a neighbour's Kf will replace some of them
@@ -144,7 +147,7 @@ class BlockFactors {
   }
 
   // The norms and the diagonal of P. Tensor cores find them exactly, without unpacking anything.
-  TERCET_DEVICE void measure(const Inputs& p) {
+  TERCET_DEVICE void measure(const Inputs& p, float lane_beta) {
     float kk[2][4] = {}, qq[2][4] = {}, qk[2][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -167,16 +170,27 @@ class BlockFactors {
     }
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
-      k_scale_[own] = inverse_norm(p, diagonal(kk[own] + 2 * own, lane_));
+      const float beta = __shfl_sync(gpu::kAllLanes, lane_beta, token(own));
+      const float k_squares = diagonal(kk[own] + 2 * own, lane_);
+      const float k_inverse_norm = inverse_norm(p, k_squares);
+      const float2 factors{-k_inverse_norm * (kReverse ? beta : 1),
+                           k_inverse_norm * (kReverse ? 1 : beta)};
+      if (lane_ % 4 == 0) stage_.key_factors[token(own)] = factors;
       if (!kHasQueries) continue;
-      const float q_inverse_norm = inverse_norm(p, diagonal(qq[own] + 2 * own, lane_));
+      const float q_squares = diagonal(qq[own] + 2 * own, lane_);
+      const float q_inverse_norm = inverse_norm(p, q_squares);
       q_scale_[own] = p.scale * q_inverse_norm;
-      const float score = diagonal(qk[own] + 2 * own, lane_) * q_scale_[own] * k_scale_[own];
+      const float score = diagonal(qk[own] + 2 * own, lane_) * q_scale_[own] * factors.y;
       if (lane_ % 4 > 0) continue;
       stage_.scores.at[token(own)][token(own)] = static_cast<T>(score);
-      if (kMode == Mode::kReverse)
-        stage_.inverse_norms[token(own)] = {q_inverse_norm, k_scale_[own]};
+      if (!kReverse) continue;
+      const float bound = fmaxf(norm(q_squares, q_scale_[own]), norm(k_squares, factors.x));
+      stage_.scales[token(own)] = {q_inverse_norm, k_inverse_norm, beta, bound};
     }
+  }
+
+  static TERCET_DEVICE float norm(float squares, float scale) {
+    return fabsf(scale) * gpu::rcp(gpu::rsqrt(squares));
   }
 
   static TERCET_DEVICE uint2 round(const Quartet& x) {
@@ -194,15 +208,15 @@ class BlockFactors {
     const auto given = [&](Tile tile, int own) {
       return tile == kKeys || kHasQueries ? quartet(tile, step, own) : uint2{};
     };
-    const auto scaled = [&](Tile tile, int own) {
-      return gpu::widen<T, 4>(given(tile, own)) * (tile == kKeys ? k_scale_[own] : q_scale_[own]);
-    };
+    const auto q = [&](int own) { return gpu::widen<T, 4>(given(kQueries, own)) * q_scale_[own]; };
+    const auto k = [&](int own) { return gpu::widen<T, 4>(given(kKeys, own)); };
+    const float2 factors[2] = {stage_.key_factors[token(0)], stage_.key_factors[token(1)]};
 
     // Decayed from the start of the quad's two tokens (in), or to their end (out).
     Quartet total = decays[0] * decays[1];
-    const Quartet q_in[2] = {scaled(kQueries, 0) * decays[0], scaled(kQueries, 1) * total};
-    const Quartet k_in[2] = {scaled(kKeys, 0) * decays[0], scaled(kKeys, 1) * total};
-    const Quartet k_out[2] = {scaled(kKeys, 0) * decays[1], scaled(kKeys, 1)};
+    const Quartet q_in[2] = {q(0) * decays[0], q(1) * total};
+    const Quartet k_in[2] = {k(0) * factors[0].x * decays[0], k(1) * factors[1].x * total};
+    const Quartet k_out[2] = {k(0) * factors[0].y * decays[1], k(1) * factors[1].y};
     add_product(neighbours_, given(kQueries, 1), given(kKeys, 1), round(k_out[0]));
 
     // The decay over the quads before and after this one, in a group that doubles each level.
@@ -236,7 +250,12 @@ class BlockFactors {
     for (int own = 0; own < 2; ++own) {
       if (kHasQueries) quartet(kQueries, step, own) = round(q_in[own] * before);
       quartet(kKeys, step, own) = round(k_in[own] * before);
-      quartet(kEndKeys, step, own) = round(k_out[own] * after);
+      const Quartet end_keys = k_out[own] * after;
+      uint2 high, low;
+      split<T>(end_keys[0], end_keys[1], high.x, low.x);
+      split<T>(end_keys[2], end_keys[3], high.y, low.y);
+      quartet(kEndKeys, step, own) = high;
+      if (!kHasQueries) quartet(kQueries, step, own) = low;
     }
     if (quad() > 0) return;
     float* place = stage_.block_decay + 16 * step + Stage<T>::decay_position(channel(0));
@@ -252,7 +271,7 @@ class BlockFactors {
     };
     const float score = diagonal(neighbours_, lane_), overlap = diagonal(neighbours_ + 2, lane_);
     if (lane_ % 4 == 0) {
-      write(token(1), token(0), score * q_scale_[1], overlap * k_scale_[1]);
+      write(token(1), token(0), score * q_scale_[1], overlap * stage_.key_factors[token(1)].x);
     }
 #pragma unroll
     for (int level = 0; level < kLevels; ++level) {
@@ -268,8 +287,8 @@ class BlockFactors {
   }
 
   Stage<T>& stage_;
-  int lane_ = gpu::fresh_lane();
-  float q_scale_[2] = {}, k_scale_[2] = {};
+  int lane_ = gpu::fresh_lane();  // read anew for each phase, so that they share no registers
+  float q_scale_[2] = {};
   float neighbours_[4] = {};  // a quad's second query and key, unscaled, with its first key
   float scores_[kLevels][4] = {}, overlaps_[kLevels][4] = {};
 };

@@ -14,12 +14,6 @@ using namespace gpu;
 constexpr int kSquares = kWidth / 16;
 constexpr int kThreads = kSquares * kWarpThreads;
 
-TERCET_DEVICE void split(float x, float y, uint32_t& high, uint32_t& low) {
-  high = pack<bf16>(x, y);
-  const float2 kept = unpack<bf16>(high);
-  low = pack<bf16>(x - kept.x, y - kept.y);
-}
-
 // Two neighbouring keys, which lie side by side at the cuts.
 TERCET_DEVICE float2& key_pair(const States& states, int cut, int head, int key, int value) {
   float* state = &states.at(cut, head, 0, 0);
@@ -69,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const auto staged = [&](int part) -> uint32_t& {
         return reinterpret_cast<uint32_t&>(entering[part][warp_index()].at[own_value(i)][own_key]);
       };
-      split(given[i].x, given[i].y, staged(0), staged(1));
+      split<bf16>(given[i].x, given[i].y, staged(0), staged(1));
     }
     __syncthreads();
 
@@ -80,8 +74,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (int i = 0; i < 4; i += 2) {
         const float2 first = weights[2 * square + i / 2][0],
                      second = weights[2 * square + i / 2][1];
-        split(first.x, reverse ? first.y : second.x, high.pairs[i], low.pairs[i]);
-        split(reverse ? second.x : first.y, second.y, high.pairs[i + 1], low.pairs[i + 1]);
+        split<bf16>(first.x, reverse ? first.y : second.x, high.pairs[i], low.pairs[i]);
+        split<bf16>(reverse ? second.x : first.y, second.y, high.pairs[i + 1], low.pairs[i + 1]);
       }
       const Fragment state_high = entering[0][square].fragment<false>();
       multiply_square<bf16>(sums, low, state_high);

@@ -13,6 +13,7 @@
 namespace tercet::kda::sm90 {
 
 inline constexpr int kChunkThreads = 4 * gpu::kWarpgroupThreads;
+inline constexpr int kChunkWarps = kChunkThreads / gpu::kWarpThreads;
 inline constexpr int kRunTokens = 8;
 inline constexpr int kWorkSlots = 3;
 inline constexpr int kHalfTokens = kChunkTokens / 2;
@@ -107,6 +108,12 @@ struct Work {
   }
 };
 
+// Powers of two that a chunk's numbers are multiplied by (gains.cuh).
+struct Gains {
+  float operands;  // decayed q and k
+  float sums;      // their products with the scores
+};
+
 struct ChunkStorage {
   // The first products' operands. Once those are done, the next chunk's take their place.
   StateTile states[2];  // S and dS
@@ -125,6 +132,9 @@ struct ChunkStorage {
     Tile128 results[2];  // dq and dk, before the norm's derivative
   };
   RunScores near[kChunkTokens / kRunTokens];
+  alignas(16) float2 factors[kChunkTokens];  // of q and k, by row_of_token
+  float largest_scores[kChunkWarps];
+  Gains gains;
   float2 crossings[2][kWidth];  // what the halves of a channel tell each other
   float2 sums[2][kWidth];       // their shares of the gradients of dt_bias and a_log
   gpu::Barrier states_full;
@@ -199,7 +209,8 @@ class ChunkRows {
     const TokenScales own_scales = scales();
     through_norm(kDq, shared_.q, shared_.results[0], own_scales.q_inverse_norm,
                  own_scales.q_inverse_norm * p_.scale);
-    through_norm(kDk, shared_.k, shared_.results[1], own_scales.k_inverse_norm, own_scales.key);
+    through_norm(kDk, shared_.k, shared_.results[1], own_scales.k_inverse_norm,
+                 own_scales.k_inverse_norm * own_scales.beta);
     if (!wide_gates()) write(kDg, [&](int half) { return own(shared_.g)[half * kHalfStride]; });
     if (index() == 0 && exists()) write_d_beta(own_scales.beta);
     if (sums && thread_ < kWidth && length_ > 0)

@@ -52,10 +52,9 @@ class Feeder {
     for (; step < steps; step += kFeeders) {
       Stage<T>& stage = stage_of(step);
       gpu::cp_async_wait<0>();
-      if (const int lane = gpu::fresh_lane(); lane < kBlockTokens)
-        stage.beta[lane] = activate_beta<T>(p_, beta);
       __syncwarp();
-      const BlockFactors<T, kMode> block(p_, gate, shared_.shifts, tokens(step).length(), stage);
+      BlockFactors<T, kMode> block(p_, gate, shared_.shifts, activate_beta<T>(p_, beta),
+                                   tokens(step).length(), stage);
       gpu::fence_proxy_async();
       __syncwarp();
       load(stage, kValues, job_.sweep.values, tokens(step), job_.head);
@@ -138,10 +137,7 @@ class Feeder {
                           });
     const int lane = gpu::fresh_lane();
     if (kMode != Mode::kReverse || !job_.sweep.scales || lane >= own.length()) return;
-    const auto [q_inverse_norm, k_inverse_norm] = stage.inverse_norms[lane];
-    const float beta = stage.beta[lane];
-    *job_.sweep.scales.template at<TokenScales>(own[lane], job_.head) = {
-        q_inverse_norm, beta * k_inverse_norm, k_inverse_norm, beta};
+    *job_.sweep.scales.template at<TokenScales>(own[lane], job_.head) = stage.scales[lane];
   }
 
   const Inputs& p_;

@@ -9,7 +9,7 @@
 //
 // The sums run by Horner's rule, so that only decays are multiplied and no gate can overflow. The
 // chunk is halved three times. At each level the tensor cores add the pairs of tokens that it
-// parts, and strip.cuh does those within a run of 8 in fp32.
+// parts, in fp16 (gains.cuh), and strip.cuh does those within a run of 8 in fp32.
 //
 // dg_t is the sum of the terms above, times their q or k, that pass token t's gate. Taken as a
 // difference of running sums it would drown in their rounding under strong decay. So each level
@@ -19,6 +19,7 @@
 #include <algorithm>
 
 #include "cuda/launch.cuh"
+#include "kda/sm90/gains.cuh"
 #include "kda/sm90/square.cuh"
 #include "kda/sm90/strip.cuh"
 
@@ -55,16 +56,19 @@ TERCET_DEVICE void over_values(float (&d)[kCount], StateTile& a, int key_half, O
 
 // Shares out a warpgroup's quarter of dP and dN: to the levels that part its pairs, and the rest to
 // the runs in fp32.
-template <class T>
-TERCET_DEVICE void publish(const Accumulator<kHalfTokens>& scores, ChunkStorage& shared) {
+TERCET_DEVICE void publish(const Accumulator<kHalfTokens>& scores, float gain,
+                           ChunkStorage& shared) {
   const Place place;
   const int quad = place.lane() / 4, row_run = quad / 2, column_run = place.lane() % 4;
+  Accumulator<kHalfTokens> scaled;
+#pragma unroll
+  for (int i = 0; i < kHalfTokens / 2; ++i) scaled[i] = scores[i] * gain;
   const auto store = [&](Panel& to, int side, bool parted) {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const int row = place.warp() % 4 * 16 + place.lane() % 16;
       stmatrix(shared_address(&to.chunk(row, 4 * side + 2 * step + place.lane() / 16)),
-               parted ? round_fragment<T>(scores + 8 * step) : Fragment{});
+               parted ? round_fragment<fp16>(scaled + 8 * step) : Fragment{});
     }
   };
   if (channel_half() == 1) {
@@ -82,26 +86,23 @@ TERCET_DEVICE void publish(const Accumulator<kHalfTokens>& scores, ChunkStorage&
 }
 
 // A thread's two strips as the left operand of a product.
-template <class T>
 struct RunOperand {
   uint32_t pairs[8];
 
-  TERCET_DEVICE void set(int row, const Octet& x, const Octet& decays) {
+  TERCET_DEVICE void set(int row, const Octet& x) {
 #pragma unroll
-    for (int t = 0; t < kRunTokens; t += 2) {
-      pairs[t + row] = pack<T>(x[t] * decays[t], x[t + 1] * decays[t + 1]);
-    }
+    for (int t = 0; t < kRunTokens; t += 2) pairs[t + row] = pack<fp16>(x[t], x[t + 1]);
   }
 
   [[nodiscard]] TERCET_DEVICE Octet row(int row) const {
-    return widen<T, kRunTokens>({pairs[row], pairs[row + 2], pairs[row + 4], pairs[row + 6]});
+    return widen<fp16, kRunTokens>({pairs[row], pairs[row + 2], pairs[row + 4], pairs[row + 6]});
   }
 
   [[nodiscard]] TERCET_DEVICE RunOperand times(const float (&by_row)[2]) const {
     RunOperand product;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      product.pairs[i] = multiply_pairs<T>(pairs[i], pack<T>(by_row[i % 2], by_row[i % 2]));
+      product.pairs[i] = multiply_pairs<fp16>(pairs[i], pack<fp16>(by_row[i % 2], by_row[i % 2]));
     }
     return product;
   }
@@ -111,7 +112,7 @@ struct RunOperand {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const uint32_t* own = pairs + 4 * step;
-      wgmma<T, true, kDown>(d, {own[0], own[1], own[2], own[3]}, scores.step(first_step + step));
+      wgmma<fp16, true, kDown>(d, {own[0], own[1], own[2], own[3]}, scores.step(first_step + step));
     }
   }
 
@@ -152,18 +153,25 @@ class Descent {
   }
 
   TERCET_DEVICE void set_row(int row, const Strip<T>& strip) {
-    Octet before, after, negated;
+    const float gain = shared_.gains.operands;
+    Octet before, after, qe, ke, kf;
     before.transform([&](float /*old*/, int t) {
-      return t == 0 ? strip.decay[0] : before[t - 1] * strip.decay[t];
+      return t == 0 ? gain * strip.decay[0] : before[t - 1] * strip.decay[t];
     });
-    after[kRunTokens - 1] = 1;
+    after[kRunTokens - 1] = gain;
 #pragma unroll
     for (int t = kRunTokens - 1; t > 0; --t) after[t - 1] = after[t] * strip.decay[t];
-    negated.transform([&](float /*old*/, int t) { return -strip.k[t]; });
-    qe_.set(row, strip.q, before);
-    ke_.set(row, negated, before);
-    kf_.set(row, strip.k, after);
-    run_decay_[row] = before[kRunTokens - 1];
+    qe.transform([&](float /*old*/, int t) { return strip.q[t] * before[t]; });
+    ke.transform([&](float /*old*/, int t) { return -strip.k[t] * before[t]; });
+    kf.transform([&](float /*old*/, int t) { return strip.k[t] * after[t]; });
+    qe_.set(row, qe);
+    ke_.set(row, ke);
+    kf_.set(row, kf);
+    // These pass the most gates, so they are found before their factors are rounded.
+    state_terms_[row] = token_half() == 1
+                            ? qe.dot(row_of(reads_, row)) + ke.dot(row_of(reads_ + 16, row))
+                            : kf.dot(row_of(writes_, row));
+    run_decay_[row] = before[kRunTokens - 1] * rcp(gain);
     sibling_decay_[kRuns][row] = __shfl_xor_sync(kAllLanes, run_decay_[row], 1);
     sibling_decay_[kPairs][row] = __shfl_xor_sync(kAllLanes, group_decay(kPairs, row), 2);
   }
@@ -175,18 +183,19 @@ class Descent {
     const int slot = place.thread % (kChunkThreads / 2);
     const float inner[2] = {inner_decay(kHalves, later, 0), inner_decay(kHalves, later, 1)};
     auto& operands = shared_.between_halves.operands;
-    const RunOperand<T> either = facing(later).times(inner), keys = ke_.times(inner);
-    either.store(operands[later ? 0 : 2], slot);
-    if (later) keys.store(operands[1], slot);
+    facing(later).times(inner).store(operands[later ? 0 : 2], slot);
+    if (later) ke_.times(inner).store(operands[1], slot);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float decay = group_decay(kHalves, row);
-      const float crossing = sum_lanes<4>(outer_terms(either, keys, later, row));
+      const float crossing =
+          sum_lanes<4>(state_terms_[row] * inner[row]) * rcp(shared_.gains.operands);
       if (place.lane() % 4 > 0) continue;
       shared_.crossings[later][place.channel(row)] = {decay, crossing + decay * passing_[row]};
     }
   }
 
+  // Sums take the gain of the products when they first meet one, here or at the next level.
   TERCET_DEVICE void join_halves() {
     const Place place;
     const bool later = token_half() == 1;
@@ -196,18 +205,18 @@ class Descent {
     for (int row = 0; row < 2; ++row) {
       const float2 other = shared_.crossings[!later][place.channel(row)];
       passing_[row] = group_decay(kHalves, row) * (other.x * passing_[row] + other.y);
-      decays[row] = other.x;
+      decays[row] = other.x * shared_.gains.sums;
     }
     auto& [scores, operands] = shared_.between_halves;
     if (later) {
-      auto keys = RunOperand<T>::load(operands[2], slot);
+      auto keys = RunOperand::load(operands[2], slot);
       scale(reads_, decays);
       begin(reads_, keys.pairs);
       keys.multiply(reads_, across(scores), 0);
       finish(reads_);
     } else {
-      auto queries = RunOperand<T>::load(operands[0], slot);
-      auto keys = RunOperand<T>::load(operands[1], slot);
+      auto queries = RunOperand::load(operands[0], slot);
+      auto keys = RunOperand::load(operands[1], slot);
       scale(writes_, decays);
       begin(writes_, queries.pairs, keys.pairs);
       queries.multiply(writes_, down(scores), 0);
@@ -222,26 +231,28 @@ class Descent {
   template <Level kLevel>
   TERCET_DEVICE void join(const Panel& scores) {
     const bool later = is_later(kLevel);
-    RunOperand<T> either = facing(later), keys = ke_;
+    RunOperand either = facing(later), keys = ke_;
     if (kLevel > kRuns) {
       const float inner[2] = {inner_decay(kLevel, later, 0), inner_decay(kLevel, later, 1)};
       either = either.times(inner);
       keys = keys.times(inner);
     }
+    const int half = token_half();
+    const float gain = kLevel == kPairs ? shared_.gains.sums : 1;
     float for_reads[2], for_writes[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      for_reads[row] = later ? sibling_decay_[kLevel][row] : 1;
-      for_writes[row] = later ? 1 : sibling_decay_[kLevel][row];
+      for_reads[row] = (later ? sibling_decay_[kLevel][row] : 1) * (half == 0 ? gain : 1);
+      for_writes[row] = (later ? 1 : sibling_decay_[kLevel][row]) * (half == 0 ? 1 : gain);
     }
     scale(reads_, for_reads);
     scale(writes_, for_writes);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float crossing = sum_lanes<1 << kLevel>(outer_terms(either, keys, later, row));
-      passing_[row] += __shfl_xor_sync(kAllLanes, crossing, 1 << kLevel);
+      const float own =
+          outer_terms(either, keys, later, row) * rcp(shared_.gains.sums * shared_.gains.operands);
+      passing_[row] += __shfl_xor_sync(kAllLanes, sum_lanes<1 << kLevel>(own), 1 << kLevel);
     }
-    const int half = token_half();
     __syncwarp();  // or ptxas would move those sums in between the products
     begin(reads_, writes_, either.pairs, keys.pairs);
     either.multiply(reads_, across(scores), 2 * half);
@@ -251,7 +262,8 @@ class Descent {
   }
 
   [[nodiscard]] TERCET_DEVICE StripGradients gradients(int row) const {
-    return {row_of(reads_, row), row_of(reads_ + 16, row), row_of(writes_, row), passing_[row]};
+    return {row_of(reads_, row), row_of(reads_ + 16, row), row_of(writes_, row),
+            rcp(shared_.gains.sums), passing_[row]};
   }
 
  private:
@@ -284,8 +296,8 @@ class Descent {
   }
 
   // A later group's queries, or an earlier one's keys.
-  [[nodiscard]] TERCET_DEVICE RunOperand<T> facing(bool later) const {
-    RunOperand<T> either;
+  [[nodiscard]] TERCET_DEVICE RunOperand facing(bool later) const {
+    RunOperand either;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t query = qe_.pairs[i], key = kf_.pairs[i];
@@ -295,9 +307,8 @@ class Descent {
   }
 
   // The terms between the run and what lies beyond the sibling, as far as the sums have come.
-  [[nodiscard]] TERCET_DEVICE float outer_terms(const RunOperand<T>& either,
-                                                const RunOperand<T>& keys, bool later,
-                                                int row) const {
+  [[nodiscard]] TERCET_DEVICE float outer_terms(const RunOperand& either, const RunOperand& keys,
+                                                bool later, int row) const {
     const Octet dq = row_of(reads_, row), kb = row_of(writes_, row);
     Octet sums;
     sums.transform([&](float /*old*/, int t) { return later ? dq[t] : kb[t]; });
@@ -308,8 +319,9 @@ class Descent {
   Reads& reads_;    // from the start of the thread's group
   Writes& writes_;  // from its end
   ChunkStorage& shared_;
-  float passing_[2];            // the terms of dg that pass over all of it
-  RunOperand<T> qe_, ke_, kf_;  // q and -k from the start of the run, and k to its end
+  float passing_[2];         // the terms of dg that pass over all of it
+  RunOperand qe_, ke_, kf_;  // q and -k from the start of the run, and k to its end
+  float state_terms_[2];     // between the run and the state beyond the other half
   float run_decay_[2], sibling_decay_[2][2];
 };
 
@@ -366,13 +378,15 @@ __global__ void __launch_bounds__(kChunkThreads, 1)
     Descent<T> descent(reads, writes, shared);
     descent.find_overlaps();
     if (finder()) next.find(p, scratch, tensors, int64_t{work.item} + gridDim.x);
+    if (uniform(fresh_thread() / kWarpThreads) == 14) measure_tokens(p, work, shared);
     await(scores, reads, writes);
+    measure_scores(scores, shared);
     cp_async_wait<0>();
     if (work.tokens.length() == 0) return;
     __syncthreads();  // q, k and g are here, and the first products' operands are free
 
     rows(next).fetch_states();
-    publish<T>(scores, shared);
+    publish(scores, settle_gains(shared), shared);
     const HeadGate gate(p, a_log);
     const auto strip = [&](int row) {
       const float shift = gate.shift(row == 0 ? bias[0] : bias[1]);

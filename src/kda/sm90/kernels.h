@@ -12,10 +12,9 @@ inline constexpr int kChunkTokens = 64;  // the gradient kernel's unit of work
 
 // What the reverse sweep has found out about one head of a token.
 struct alignas(16) TokenScales {
-  float q_inverse_norm;
-  float key;  // beta k_inverse_norm
-  float k_inverse_norm;
+  float q_inverse_norm, k_inverse_norm;
   float beta;
+  float bound;  // the greater norm of scale q and beta k, after normalising
 };
 
 // The states where two chunks meet, rounded to 16 bits, in the order of a sweep's registers.

@@ -30,6 +30,7 @@ TERCET_DEVICE Octet row_of(const float* values, int row) {
 // dq and ka at the start of the run, kb at its end, and the terms of dg that pass over all of it.
 struct StripGradients {
   Octet dq, ka, kb;
+  float unit;  // what those three must be multiplied by
   float passing;
 };
 
@@ -51,12 +52,11 @@ class Strip {
     gate.with_decay([&](auto decay_of) {
       decay.transform([&](float /*old*/, int t) { return decay_of(g[t], shift, t < live_); });
     });
-    const TokenScales* scales = work.scales + row_of_token(kRunTokens * place_.run());
+    const float2* factors = shared.factors + row_of_token(kRunTokens * place_.run());
     q = load(shared.q);
     k = load(shared.k);
-    q.transform(
-        [&](float x, int t) { return x * (scales[row_of_token(t)].q_inverse_norm * p.scale); });
-    k.transform([&](float x, int t) { return x * scales[row_of_token(t)].key; });
+    q.transform([&](float x, int t) { return x * factors[row_of_token(t)].x; });
+    k.transform([&](float x, int t) { return x * factors[row_of_token(t)].y; });
   }
 
   // Adds the pairs of tokens within the run, and leaves the gradients in shared memory.
@@ -79,18 +79,20 @@ class Strip {
     for (int t = kRunTokens - 1; t >= 0; --t) {
       sum = (sum + q[t] * d.dq[t] - k[t] * d.ka[t]) * decay[t];
     }
-    return d.passing + sum;
+    return d.passing + sum * d.unit;
   }
 
   // Completes dq, turns kb into dk, and returns by how much dg falls after each token.
   TERCET_DEVICE Octet add_near_pairs(StripGradients& d) const {
     const RunScores& near = shared_.near[place_.run()];
+    const float first_decay = decay[0] * d.unit;
+    d.kb.transform([&](float x, int /*t*/) { return x * d.unit; });
     Octet terms;
 #pragma unroll
     for (int t = kRunTokens - 1; t >= 0; --t) {
       const Octet dp = gpu::load_floats<kRunTokens>(near.at[0][t]);
       const Octet dn = gpu::load_floats<kRunTokens>(near.at[1][t]);
-      float dq = d.dq[t] * decay[0], ka = d.ka[t] * decay[0];
+      float dq = d.dq[t] * first_decay, ka = d.ka[t] * first_decay;
 #pragma unroll
       for (int u = 0; u < t; ++u) {
         dq = (dq + dp[u] * k[u]) * decay[u + 1];

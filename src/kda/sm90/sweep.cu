@@ -1,8 +1,8 @@
 // KDA's recurrence on Hopper, 16 tokens at a time, in either direction (block.cuh has the letters):
 //
-//   forward   R = (I + N beta)^-1 (v - Ke S)             S  = decay S + Kf^T beta R
-//             out = Qe S + P beta R
-//   reverse   Y = (I + N^T beta)^-1 (P^T dO + Kf dS)     dS = decay dS + Qe^T dO - Ke^T beta Y
+//   forward   R = (I - N)^-1 (v + Ke S)             S  = decay S + Kf^T R
+//             out = Qe S + P R
+//   reverse   Y = (I - N^T)^-1 (P^T dO + Kf dS)     dS = decay dS + Qe^T dO + Ke^T Y
 //
 // A block takes one head of one segment of a document. Nothing but the results goes to memory.
 //
@@ -10,7 +10,9 @@
 //   2 x carrier       holds 64 value channels of the transposed state  136 to 168, by mode
 //
 // With values on the rows, each product's result is the next one's left operand, so a carrier's
-// step needs no barrier and stays in registers. Operands of products are rounded to 16 bits.
+// step needs no barrier and stays in registers. Operands of products are rounded to 16 bits. The
+// state takes R and Y as they are stored, so the next step's make up for that rounding. Nothing
+// makes up for Kf's, so a forward sweep without queries keeps a low part of Kf in their place.
 #include "cuda/launch.cuh"
 #include "kda/sm90/feed.cuh"
 
@@ -123,35 +125,29 @@ TERCET_DEVICE uint32_t values_address(const Stage<T>& stage) {
   return RegisterPanel::address<true>(stage.tiles[warp_index() / 4], kValues);
 }
 
-// read = values - read
 template <class T>
-TERCET_DEVICE void subtract_from(const Fragment& values, float* read) {
+TERCET_DEVICE void add_values(const Fragment& values, float* read) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 v = unpack<T>(values.pairs[i]);
-    read[2 * i] = v.x - read[2 * i];
-    read[2 * i + 1] = v.y - read[2 * i + 1];
+    read[2 * i] += v.x;
+    read[2 * i + 1] += v.y;
   }
 }
 
-// A step's R or Y, and the same times beta or -beta, which is what the state is given.
-struct Solution {
-  Fragment results, update;
-};
-
+// A step's R or Y. Where keys are alike, the inverse takes differences of what is given, so the
+// sweeps that serve the gradients give it two parts.
 template <class T, Mode kMode>
-TERCET_DEVICE Solution solve(const Stage<T>& stage, const float* given) {
+TERCET_DEVICE Fragment solve(const Stage<T>& stage, const float* given) {
   constexpr bool kReverse = kMode == Mode::kReverse;
-  float solved[8] = {};
-  multiply_square<T>(solved, round_fragment<T>(given),
-                     stage.inverse.template fragment<!kReverse>());
-  const Fragment results = round_fragment<T>(solved);
+  const Fragment inverse = stage.inverse.template fragment<!kReverse>();
+  Fragment high, low;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float beta = stage.beta[fragment_column(lane_index(), i)];
-    solved[i] *= kReverse ? -beta : beta;
-  }
-  return {results, round_fragment<T>(solved)};
+  for (int i = 0; i < 4; ++i) split<T>(given[2 * i], given[2 * i + 1], high.pairs[i], low.pairs[i]);
+  float solved[8] = {};
+  multiply_square<T>(solved, high, inverse);
+  if (kReverse || kMode == Mode::kForward) multiply_square<T>(solved, low, inverse);
+  return round_fragment<T>(solved);
 }
 
 // The stage has no room for R beside the output, so a warp passes its part through first.
@@ -196,16 +192,17 @@ TERCET_DEVICE void carry(const Inputs& p, const Job& job, SweepStorage<T>& share
     if constexpr (kReverse) {
       multiply_square<T>(read, values, stage.scores.template fragment<true>());
     } else {
-      subtract_from<T>(values, read);
+      add_values<T>(values, read);
     }
-    auto [results, update] = solve<T, kMode>(stage, read);
+    Fragment results = solve<T, kMode>(stage, read);
     if constexpr (kOutput)
-      multiply_square<T>(read + 8, update, stage.scores.template fragment<false>());
+      multiply_square<T>(read + 8, results, stage.scores.template fragment<false>());
 
     const auto tiles = down(stage.tiles[0]);
-    begin(state.values, update.pairs, values.pairs);
+    begin(state.values, results.pairs, values.pairs);
     if (kReverse) wgmma<T, true, true>(state.values, values, tiles.step(kQueries));
-    wgmma<T, true, true>(state.values, update, tiles.step(kReverse ? kKeys : kEndKeys));
+    if (kMode == Mode::kForward) wgmma<T, true, true>(state.values, results, tiles.step(kQueries));
+    wgmma<T, true, true>(state.values, results, tiles.step(kReverse ? kKeys : kEndKeys));
     wgmma_commit();
     if (kOutput && job.sweep.errors) write_errors(job, step, stage, results);
     stmatrix<true>(values_address(stage), kOutput ? round_fragment<T>(read + 8) : results);
@@ -240,14 +237,14 @@ TERCET_DEVICE void summarise(const Job& job, SweepStorage<T>& shared) {
     }
     const int index = fresh_thread() / kWarpThreads * 2 + lane / 8 % 2;
     const uint4& values = stage.octet(kValues, lane / 16 * 8 + lane % 8, index);
-    subtract_from<T>(ldmatrix<true>(shared_address(&values)), read[0]);
-    subtract_from<T>({}, read[1]);
-    Fragment updates[2] = {solve<T, Mode::kForward>(stage, read[0]).update,
-                           solve<T, Mode::kForward>(stage, read[1]).update};
-    const uint32_t end_keys = down(stage.tiles[0]).step(kEndKeys);
+    add_values<T>(ldmatrix<true>(shared_address(&values)), read[0]);
+    Fragment updates[2] = {solve<T, Mode::kTransition>(stage, read[0]),
+                           solve<T, Mode::kTransition>(stage, read[1])};
+    const auto tiles = down(stage.tiles[0]);
     begin(state.values, transition.values, updates[0].pairs, updates[1].pairs);
-    wgmma<T, true, true>(state.values, updates[0], end_keys);
-    wgmma<T, true, true>(transition.values, updates[1], end_keys);
+    wgmma<T, true, true>(state.values, updates[0], tiles.step(kQueries));
+    wgmma<T, true, true>(state.values, updates[0], tiles.step(kEndKeys));
+    wgmma<T, true, true>(transition.values, updates[1], tiles.step(kEndKeys));
     finish(state.values, transition.values);
     stage.empty.arrive();
   }
