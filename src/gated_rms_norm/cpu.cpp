@@ -1,7 +1,5 @@
-// A task takes a fixed number of tokens, one at a time, so that the weight's gradient is summed in
-// the same order on any number of threads.
 #include "cpu/convert.h"
-#include "cpu/tasks.h"
+#include "cpu/token_runs.h"
 #include "gated_rms_norm/params.h"
 
 namespace tercet::gated_rms_norm {
@@ -9,13 +7,10 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kTaskVectors = 512;
-
-int tokens_per_task(const Inputs& p) { return std::max(kTaskVectors / std::max(p.heads, 1), 1); }
-int tasks(const Inputs& p) { return p.heads ? ceil_div(p.tokens.count(), tokens_per_task(p)) : 0; }
-
 class Worker {
  public:
+  static constexpr int kRunVectors = 512;
+
   Worker(const Inputs& p, Launch& scratch)
       : p_(p),
         weight_(p.weight, p.width),
@@ -24,8 +19,8 @@ class Worker {
         d_out_(Panel::take(scratch, p.heads, p.width)),
         active_(take_vector(scratch, p.width)) {}
 
-  void forward(const ForwardParams& p, int64_t task) {
-    for_each_token(task, [&](Token token) {
+  void forward(const ForwardParams& p, TokenRun run) {
+    for_each_token(run, [&](Token token) {
       for (int head = 0; head < p.heads; ++head) {
         Vector x = x_.row(head), gate = gate_.row(head);
         x *= inverse_rms(x) * weight_ / (1 + (-gate).exp());
@@ -35,9 +30,8 @@ class Worker {
     });
   }
 
-  void backward(const BackwardParams& p, int64_t task, Vector d_weight) {
-    d_weight.setZero();
-    for_each_token(task, [&](Token token) {
+  void backward(const BackwardParams& p, TokenRun run, Vector d_weight) {
+    for_each_token(run, [&](Token token) {
       operand(p.d_out).load(token, d_out_);
       for (int head = 0; head < p.heads; ++head) {
         Vector n = x_.row(head), gate = gate_.row(head), d_out = d_out_.row(head);
@@ -77,10 +71,9 @@ class Worker {
 
   // Loads x and the gate before each visit.
   template <class Visit>
-  void for_each_token(int64_t task, Visit visit) {
+  void for_each_token(TokenRun run, Visit visit) {
     [[maybe_unused]] const FlushSubnormals flush;
-    const int first = static_cast<int>(task) * tokens_per_task(p_);
-    for (int i = first; i < std::min(first + tokens_per_task(p_), p_.tokens.count()); ++i) {
+    for (int i = run.first; i < run.end; ++i) {
       operand(p_.x).load(p_.tokens[i], x_);
       operand(p_.gate).load(p_.tokens[i], gate_);
       visit(p_.tokens[i]);
@@ -95,20 +88,7 @@ class Worker {
 
 }  // namespace
 
-void forward_cpu(const ForwardParams& p, Launch& launch) {
-  for_each_task<Worker>(p, launch, tasks(p),
-                        [&](Worker& worker, int64_t task) { worker.forward(p, task); });
-}
-
-void backward_cpu(const BackwardParams& p, Launch& launch) {
-  const Panel sums = Panel::take(launch, tasks(p), p.width);
-  for_each_task<Worker>(p, launch, tasks(p), [&](Worker& worker, int64_t task) {
-    worker.backward(p, task, sums.row(static_cast<int>(task)));
-  });
-  if (launch.planning()) return;
-  Eigen::Map<Eigen::ArrayXf> total(p.d_weight, p.width);
-  total.setZero();
-  for (int task = 0; task < tasks(p); ++task) total += sums.row(task);
-}
+void forward_cpu(const ForwardParams& p, Launch& launch) { forward_in_runs<Worker>(p, launch); }
+void backward_cpu(const BackwardParams& p, Launch& launch) { backward_in_runs<Worker>(p, launch); }
 
 }  // namespace tercet::gated_rms_norm
