@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tercet
 from support.backends import deterministic
@@ -18,6 +19,8 @@ NOT_OPERATORS = {"built_backends", "explain", "record_backends"}
 
 # The tests of tercet.compat check the first two. The last is a composite of mhc_pre.
 UNREACHED = {"indexer_gradients", "indexer_gradients_backward", "mhc_pre_through"}
+
+NO_GRADIENT = ("_backward", "kda_step", "kda_step_")  # the endings of the ops that refuse one
 
 
 def calls_of(operator, ops, device):
@@ -39,7 +42,7 @@ def test_the_table_reaches_every_registered_op():
 
 def opcheck(name, args):
     def fresh(x):
-        trains = is_float(x) and x.dtype != FP8 and not name.endswith(("_backward", "_"))
+        trains = is_float(x) and x.dtype != FP8 and not name.endswith(NO_GRADIENT)
         return x.detach().requires_grad_(trains) if isinstance(x, torch.Tensor) else x
 
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
@@ -120,6 +123,45 @@ def test_second_derivatives_are_refused_rather_than_wrong(operator):
         if gradient is not None:
             with pytest.raises(RuntimeError, match="has no second derivative"):
                 (gradient.sum() + leaf.sum()).backward(retain_graph=True)
+
+
+def with_dual_tensors(function, primals, tangents):
+    with forward_ad.dual_level():
+        return function(*map(forward_ad.make_dual, primals, tangents))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # which PyTorch's forward mode uses
+@differentiable_operators
+@pytest.mark.parametrize("push", [with_dual_tensors, torch.func.jvp], ids=["dual", "jvp"])
+def test_forward_mode_is_refused_rather_than_zero(operator, push):
+    inputs = operator.make("cpu", 7)
+    name = "q" if "q" in inputs else "x"
+
+    def function(x):
+        return operator.forward(tercet, inputs | {name: x})[operator.outputs[0]]
+
+    function(inputs[name])  # so that the layout is a known one
+    with pytest.raises(RuntimeError, match="has no forward-mode derivative"):
+        push(function, (inputs[name],), (torch.ones_like(inputs[name]),))
+
+
+@every_operator
+def test_inputs_without_tangents_pass_in_forward_mode(operator):
+    inputs = operator.make("cpu", 7)
+    with forward_ad.dual_level():
+        actual = operator.forward(tercet, inputs)
+    assert_identical(actual, operator.forward(tercet, inputs))
+
+
+def test_a_step_exported_for_decoding_refuses_to_train():
+    class Step(torch.nn.Module):
+        def forward(self, x):
+            return tercet.kda_step(x, x, x, -x, x[..., 0], torch.zeros(2, 1, 8, 8))[0]
+
+    step = torch.export.export(Step(), (torch.rand(2, 1, 8),)).module()
+    x = torch.rand(2, 1, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="kda_step has no gradient"):
+        (step(x) + x).sum().backward()
 
 
 def test_flops_of_a_step(device):

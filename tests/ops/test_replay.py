@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import tercet
 from support.backends import deterministic
 from support.compare import assert_accurate, assert_identical
 from support.inputs import named
-from support.operators import every_operator
+from support.operators import OPERATORS, every_operator
 from support.views import VIEWS, one_element_in
 from tercet import reference
 from tercet.ops import _replay, _shortcut
@@ -146,3 +147,29 @@ def test_what_is_remembered_is_bounded():
     (form,) = _shortcuts["gated_rms_norm"]._forms.values()
     assert len(form.known) <= _shortcut._MAX_SETTINGS
     assert max(map(len, form.known.values())) == _shortcut._MAX_LAYOUTS
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=lambda view: view.__name__)
+def test_saved_tensors_that_come_back_in_another_layout(device, view):
+    operator = OPERATORS["gated_rms_norm"]
+    inputs = operator.make(device, 5)
+    expected = operator.run(tercet, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, view):
+        for _ in range(2):
+            assert_accurate(operator.run(tercet, inputs), expected)
+
+
+def test_results_follow_the_mode_of_each_call(device):
+    inputs = norm_inputs(device)
+    for inference in (False, True, False, True):
+        with torch.inference_mode(inference):
+            assert tercet.gated_rms_norm(**inputs).is_inference() == inference
+
+
+def test_threads_that_learn_and_evict_layouts_at_once(device):
+    lengths = [*range(1, 2 * _shortcut._MAX_LAYOUTS)] * 4
+    batches = [norm_inputs(device, tokens) for tokens in lengths]
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda inputs: tercet.gated_rms_norm(**inputs), batches))
+    for inputs, out in zip(batches, results, strict=True):
+        assert torch.equal(out, tercet.gated_rms_norm(**inputs))

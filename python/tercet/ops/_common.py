@@ -1,10 +1,12 @@
 """What the operators' front ends share: registration, and tensors as the C++ API takes them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tercet.ops._replay import ALIGNMENT_BYTES, Arguments, Kernel
 from tercet.ops._shortcut import Function, Shortcut
@@ -59,8 +61,12 @@ def register_gradient(
     The two functions are as for ``torch.library.register_autograd``, whose handling of defaults
     takes more host time than the rest of a call.
     """
-    shortcut = _shortcuts[name]
+    _register_autograd(name, _shortcuts[name], gradient, save)
 
+
+def _register_autograd(
+    name: str, shortcut: Shortcut, gradient: Function | None, save: Function | None = None
+) -> None:
     def below_autograd(args: Arguments) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return shortcut.op(*args)
@@ -96,19 +102,39 @@ def with_gradient(
     shortcut.node = super(torch.autograd.Function, node).apply
 
     def record(*args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
+            raise RuntimeError(f"{name} has no forward-mode derivative")  # rather than one of zero
         needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         return node.apply(*args, dispatched) if needed else dispatched(args)
 
     return shortcut.function(otherwise=record)
 
 
-def register_last_derivative(operator: str) -> None:
-    """Makes differentiating an op's backward an error. PyTorch would take the result as zero."""
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def _refusal(message: str) -> Function:
+    """A gradient that is an error. Without one, PyTorch would take the result as zero."""
 
     def refuse(*_: Any) -> None:
-        raise RuntimeError(f"{operator} has no second derivative")
+        raise RuntimeError(message)
 
-    register_gradient(f"{operator}_backward", refuse)
+    return refuse
+
+
+def register_last_derivative(operator: str) -> None:
+    """Makes differentiating an op's backward an error."""
+    register_gradient(f"{operator}_backward", _refusal(f"{operator} has no second derivative"))
+
+
+def register_inference_only(name: str, operator: str) -> None:
+    """For an op that ``operator`` calls only when it sees no need for a gradient.
+
+    An exported graph or a transform may still need one. Direct calls are spared the test.
+    """
+    message = f"{operator} has no gradient unless its inputs needed one when it was traced"
+    _register_autograd(name, copy.copy(_shortcuts[name]), _refusal(message))
 
 
 def mark_constant(ctx: Any, *results: Tensor | None) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tercet._backends import noting_launches
 from tercet.ops._replay import Arguments, Kernel, replay_of
@@ -35,6 +36,10 @@ _TYPES: dict[str, frozenset[type]] = {
 # torch.compile's test that tensors have the types, dispatch keys, devices, shapes and strides of
 # earlier ones. It fails if a tensor comes twice.
 _Guards: Any = torch._C._dynamo.guards.TensorGuards
+
+_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+_keys_of_thread = torch._C._dispatch_tls_local_include_set
+_profiler_enabled = torch._C._autograd._profiler_enabled
 
 
 def _bits(*names: str) -> int:
@@ -121,11 +126,12 @@ class _Form:
 
 
 def _observed() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler wants to see this thread's ops."""
+    """Whether a mode, a transform, a tracer, the profiler or forward-mode AD must see the op."""
     return bool(
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
-        or torch._C._autograd._profiler_enabled()
+        _function_mode_enabled()
+        or _keys_of_thread().raw_repr() & _UNUSUAL_KEYS
+        or _profiler_enabled()
+        or forward_ad._current_level >= 0
     )
 
 

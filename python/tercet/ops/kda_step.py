@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tercet._backends import launch
-from tercet.ops._common import check_tensor, needs_gradient, register, register_gradient
+from tercet.ops._common import check_tensor, needs_gradient, register, register_inference_only
 from tercet.ops._distribute import distributable
 from tercet.ops._kda_inputs import (
     NUM_FIELDS,
@@ -95,8 +95,8 @@ def _step_inplace(*args: Any) -> Tensor:
     return out
 
 
-register_gradient("kda_step", None)
-register_gradient("kda_step_", None)
+register_inference_only("kda_step", "kda_step")
+register_inference_only("kda_step_", "kda_step")
 
 
 @register_flop_formula([torch.ops.tercet.kda_step, torch.ops.tercet.kda_step_])
