@@ -25,7 +25,7 @@ void pick_and_attend() {
   std::vector<int32_t> start(kTokens), end(kTokens);
   const tercet::KeyRanges causal{TensorView::contiguous(start.data(), DType::kInt32, {kTokens}),
                                  TensorView::contiguous(end.data(), DType::kInt32, {kTokens})};
-  run_with_scratch(tercet::BuildKeyRanges{.keys = kTokens, .ranges = causal});
+  run_with_scratch(tercet::BuildKeyRanges{.num_keys = kTokens, .ranges = causal});
 
   // With queries and weights of one, a key's score is the key itself.
   std::vector<float> ones(kTokens, 1), keys = {6, 2, 8, 4};

@@ -12,15 +12,15 @@ struct IndexerLoss {
   TensorView target;       // p, fp32 [T, K]; ignored in dead slots
   bool normalize = false;  // divide p by Z first
 
-  TensorView losses;         // output, fp32 [T]
-  TensorView d_scores;       // output, fp32 [T, K]: dloss/dI = Z y - p, and 0 in dead slots
-  TensorView probabilities;  // optional output, fp32 [T, K]: y, and 0 in dead slots
+  TensorView losses;    // output, fp32 [T]
+  TensorView d_scores;  // output, fp32 [T, K]: dloss/dI = Z y - p, and 0 in dead slots
+  TensorView softmax;   // optional output, fp32 [T, K]: y, and 0 in dead slots
 };
 
 struct IndexerLossBackward {
   IndexerInputs inputs;
   TensorView indices;
-  TensorView d_scores;
+  TensorView d_scores;  // from IndexerLoss
   TensorView d_losses;  // fp32 [T]
 
   TensorView d_q, d_k, d_weights;  // outputs, as their inputs

@@ -63,12 +63,12 @@ struct KdaBackward {
   TensorView d_out;
   TensorView d_final_state;  // optional
 
+  // Optional, only read: from a Kda with the same inputs and initial state on the same device.
+  TensorView saved;
+
   // Outputs, each present exactly when its input is, and of the same shape and type.
   TensorView d_q, d_k, d_v, d_g, d_beta, d_a_log, d_dt_bias;
   TensorView d_initial_state;  // optional output, with or without initial_state
-
-  // Optional, only read: from a Kda with the same inputs and initial state on the same device.
-  TensorView saved;
 };
 
 // Each document as a map of its state:

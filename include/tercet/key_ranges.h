@@ -17,7 +17,7 @@ struct KeyRanges {
 struct BuildKeyRanges {
   TensorView offsets;      // int32 [documents + 1]; absent for one document in each batch row
   TensorView key_offsets;  // the same for keys
-  int64_t keys = 0;        // the keys of a batch row, if there are no offsets
+  int64_t num_keys = 0;    // the keys of a batch row, if there are no offsets
 
   // Optional, int32 [documents].
   TensorView lengths;      // use only this many of a document's first queries

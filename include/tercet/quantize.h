@@ -9,7 +9,7 @@ namespace tercet {
 // that is not finite gets NaN for both.
 struct QuantizeFp8 {
   TensorView x;               // bf16, fp16 or fp32 [T, H, D]
-  bool power_of_two = false;  // round each scale up to one
+  bool power_of_two = false;  // round each scale up to a power of two
 
   TensorView values;  // output, e4m3 [T, H, D]
   TensorView scales;  // output, fp32 [T, H]

@@ -11,11 +11,11 @@
 namespace tercet {
 
 struct SinkInputs {
-  TensorView q;       // bf16, fp16 or fp32 [T, H, D]
-  TensorView q_rope;  // optional, as q, [T, H, R]
-  TensorView keys;    // as q, [M, S, D + R]; head h reads sink head h / (H / S)
-  TensorView values;  // as q, [M, S, V]
-  TensorView live;    // optional, int32 [T]; a query with 0 sees no sink, whatever it holds
+  TensorView q;            // bf16, fp16 or fp32 [T, H, D]
+  TensorView q_rope;       // optional, as q, [T, H, R]
+  TensorView sink_keys;    // as q, [M, S, D + R]; head h reads sink head h / (H / S)
+  TensorView sink_values;  // as q, [M, S, V]
+  TensorView live;         // optional, int32 [T]; a query with 0 sees no sink, whatever it holds
   // int32 [2], dropout's Philox key; needed if keep_prob < 1. A shard of a larger call gets that
   // call's mask by appending its first query, the queries of a whole batch row, and its first head.
   TensorView seed;
@@ -23,8 +23,8 @@ struct SinkInputs {
   double keep_prob = 1;  // above 0
 };
 
-// With z[m] = scale q . keys[m], this replaces lse by L = log(exp(lse) + sum_m exp(z[m])), and out
-// by exp(lse - L) out + sum_m exp(z[m] - L) keep[m] / keep_prob values[m].
+// With z[m] = scale q . sink_keys[m], this replaces lse by L = log(exp(lse) + sum_m exp(z[m])), and
+// out by exp(lse - L) out + sum_m exp(z[m] - L) keep[m] / keep_prob sink_values[m].
 struct MergeSinks {
   SinkInputs inputs;
 
@@ -52,8 +52,8 @@ struct MergeSinksBackward {
   TensorView delta;  // of the merged output
   TensorView d_out;
 
-  TensorView d_q, d_q_rope;     // the sinks' share is added to them
-  TensorView d_keys, d_values;  // outputs
+  TensorView d_q, d_q_rope;               // the sinks' share is added to them
+  TensorView d_sink_keys, d_sink_values;  // outputs
 };
 
 TERCET_API Plan plan(const MergeSinks& op, const Options& options = {});

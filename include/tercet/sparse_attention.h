@@ -27,10 +27,10 @@ struct AttentionInputs {
 struct SparseAttention {
   AttentionInputs inputs;
 
-  TensorView out;         // output, as q, [T, H, V] with V <= D, and V = D beside q_rope
-  TensorView lse;         // output, fp32 [T, H]
-  TensorView residual;    // optional output, as out: what rounding took from it
-  TensorView max_logits;  // optional output, as lse: max_j s[j], or -inf without keys
+  TensorView out;       // output, as q, [T, H, V] with V <= D, and V = D beside q_rope
+  TensorView lse;       // output, fp32 [T, H]
+  TensorView residual;  // optional output, as out: what rounding took from it
+  TensorView max;       // optional output, as lse: max_j s[j], or -inf without keys
 };
 
 // Given a `delta`, even of zeros, `out` and `lse` may be those of a softmax that has further terms.
@@ -42,14 +42,14 @@ struct SparseAttentionBackward {
   TensorView residual;  // optional; keeps gradients accurate when one key holds most of the weight
   TensorView d_out;
 
+  // Optional, as lse: added to d_out . out. It stands for further output channels, or for -d_lse.
+  TensorView delta;
+
   // Outputs, each present exactly when its input is, and of the same shape and type.
   TensorView d_q, d_q_rope;
   TensorView d_kv, d_k_rope;
   TensorView d_extra_kv, d_extra_k_rope;
   TensorView d_sinks;
-
-  // Optional, as lse: added to d_out . out. It stands for further output channels, or for -d_lse.
-  TensorView delta;
 
   // Optional outputs, fp32, shaped like a set's indices: (1 / H) sum_h exp(s[j] - lse), or 0 in a
   // dead slot. Their bits always repeat.

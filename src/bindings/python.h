@@ -2,7 +2,8 @@
 // releases; tensors arrive through DLPack, so one binary serves every Python and PyTorch.
 //
 // Each entry point takes (workspace, backend, deterministic, threads) and then the fields of its
-// operator's struct, in order or frozen (see reader.h). The workspace is one of:
+// operator's struct, in order unless it says otherwise, or frozen (see reader.h). The workspace is
+// one of:
 //
 //   a tensor   it runs
 //   False      it returns the plan
@@ -65,6 +66,7 @@ inline Borrowed borrow(size_t bytes, Device device) {
 }
 
 inline bool values_are_checked() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never sets a variable
   const char* setting = std::getenv("TERCET_CHECK");
   return setting && *setting && std::string_view(setting) != "0";
 }

@@ -18,7 +18,6 @@ namespace {
 using tercet::describe;
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-constexpr int64_t kMaxWidth = 1 << 16;
 
 // More than any memory holds, and far from overflow in offsets and the sizes of scratch.
 constexpr double kMaxElements = int64_t{1} << 48;
@@ -69,22 +68,29 @@ Checker::Checker(const char* op, Device device, const Options& options)
   if (device.kind > Device::Kind::kCuda) fail("tensors", "be on cpu or cuda", describe(device));
 }
 
-Checker::Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8)
-    : Checker(op, q.device, options) {
-  const bool floating = q.dtype == DType::kBFloat16 || q.dtype == DType::kFloat16 ||
-                        q.dtype == DType::kFloat32 ||
-                        (q.dtype == DType::kFloat8E4M3 && fp8 == Fp8::kAccepted);
-  if (!floating || (q.rank != 3 && q.rank != 4)) {
-    fail("q", "be bfloat16, float16 or float32, [T, H, D] or [B, T, H, D]", describe(q));
+Checker::Checker(const char* op, std::string_view name, const TensorView& view,
+                 const Options& options, int64_t max_width, Fp8 fp8)
+    : Checker(op, view.device, options) {
+  const bool floating = view.dtype == DType::kBFloat16 || view.dtype == DType::kFloat16 ||
+                        view.dtype == DType::kFloat32 ||
+                        (view.dtype == DType::kFloat8E4M3 && fp8 == Fp8::kAccepted);
+  if (!floating || (view.rank != 3 && view.rank != 4)) {
+    fail(name, "be bfloat16, float16 or float32, [T, H, D] or [B, T, H, D]", describe(view));
   }
-  dtype_ = q.dtype;
-  batched_ = q.rank == 4;
-  queries_ = {batched_ ? extent("q", q, 4) : 1, extent("q", q, 3)};
+  dtype_ = view.dtype;
+  batched_ = view.rank == 4;
+  queries_ = {batched_ ? extent(name, view, 4) : 1, extent(name, view, 3)};
+  limit_heads(name, view, max_width);
+}
+
+void Checker::limit_heads(std::string_view name, const TensorView& view, int64_t max_width) const {
   const int64_t count = int64_t{queries_.batch} * queries_.length;
-  if (count > kMaxCount || count * extent("q", q, 2, 1) > kMaxCount) {
-    fail("q", "have fewer than 2^31 heads over all queries", describe(q));
+  if (count > kMaxCount || count * extent(name, view, 2, 1) > kMaxCount) {
+    fail(name, "have fewer than 2^31 heads over all queries", describe(view));
   }
-  if (extent("q", q, 1, 1) > kMaxWidth) fail("q", "be at most 65536 wide", describe(q));
+  if (extent(name, view, 1, 1) > max_width) {
+    fail(name, "be at most " + std::to_string(max_width) + " wide", describe(view));
+  }
 }
 
 void Checker::fail(std::string_view name, std::string_view need, std::string_view actual) const {

@@ -18,12 +18,19 @@ class Checker {
  public:
   using Shape = std::initializer_list<int64_t>;
 
+  static constexpr int64_t kMaxWidth = 1 << 16;  // of a head
+
   // For operators without queries.
   Checker(const char* op, Device device, const Options& options);
 
   // Takes the device, the floating type and the layout from q, [T, H, D] or [B, T, H, D].
   enum class Fp8 : bool { kRefused, kAccepted };
-  Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8 = Fp8::kRefused);
+  Checker(const char* op, const TensorView& q, const Options& options, Fp8 fp8 = Fp8::kRefused)
+      : Checker(op, "q", q, options, kMaxWidth, fp8) {}
+
+  // The same from a tensor of another name.
+  Checker(const char* op, std::string_view name, const TensorView& view, const Options& options,
+          int64_t max_width = kMaxWidth, Fp8 fp8 = Fp8::kRefused);
 
   [[nodiscard]] const char* op() const { return op_; }
   [[nodiscard]] Device device() const { return device_; }
@@ -41,6 +48,10 @@ class Checker {
   // A size that `view` defines, counted from its last dimension: 1 is the last.
   [[nodiscard]] int extent(std::string_view name, const TensorView& view, int from_end,
                            int64_t least = 0) const;
+
+  // Holds the queries' heads [..., H, D] to the number and width that kernels can count.
+  void limit_heads(std::string_view name, const TensorView& view,
+                   int64_t max_width = kMaxWidth) const;
 
   // Tensors that this call would ignore, which must therefore be absent or empty.
   void unused(std::string_view name, std::initializer_list<TensorView> views,

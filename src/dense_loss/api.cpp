@@ -19,6 +19,7 @@ Heads indexer_heads(Checker& check, const IndexerInputs& inputs) {
 Heads attention_heads(const Checker& check, const std::string& prefix, const DenseLogits& logits,
                       const Selection& selection) {
   const std::string q = prefix + "q", k = prefix + (prefix.empty() ? "k" : "kv");
+  check.limit_heads(q, logits.q);
   const int heads = check.extent(q, logits.q, 2, 1), key_heads = check.extent(k, logits.k, 2, 1);
   if (heads % key_heads != 0) {
     check.fail(k, "have a number of heads that divides " + std::to_string(heads),

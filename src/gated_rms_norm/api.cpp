@@ -8,8 +8,6 @@ namespace {
 
 using namespace gated_rms_norm;
 
-constexpr int64_t kMaxWidth = 1 << 16;
-
 Rows check_heads(const Checker& check, const char* name, const TensorView& view, const Inputs& p) {
   return check.rows(name, view, p.dtype, {p.tokens.length, p.heads, p.width});
 }
@@ -19,7 +17,7 @@ Inputs check_inputs(const Checker& check, const GatedRmsNormInputs& in) {
       .dtype = check.dtype(),
       .tokens = check.queries(),
       .heads = check.extent("x", in.x, 2),
-      .width = check.in_range("the width of x", check.extent("x", in.x, 1), 1, kMaxWidth),
+      .width = check.in_range("the width of x", check.extent("x", in.x, 1), 1, Checker::kMaxWidth),
       .weight = static_cast<const float*>(in.weight.data),
       .eps = check.finite("eps", in.eps),
       .silu = in.silu,

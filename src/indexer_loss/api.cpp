@@ -16,7 +16,7 @@ Call prepare(const IndexerLoss& op, const Options& options) {
       op.normalize,
       check.rows("losses", op.losses, DType::kFloat32, {length}),
       check.rows("d_scores", op.d_scores, DType::kFloat32, {length, slots}),
-      check.optional_rows("probabilities", op.probabilities, DType::kFloat32, {length, slots})};
+      check.optional_rows("softmax", op.softmax, DType::kFloat32, {length, slots})};
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},

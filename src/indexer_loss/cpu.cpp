@@ -64,7 +64,7 @@ class Forward {
     const int live = pack(query);
     *p_.losses.at<float>(query) = live > 0 ? divergence(live) : 0;
     unpack(work_, live, p_.d_scores.at<float>(query));
-    if (p_.probabilities) unpack(scores_, live, p_.probabilities.at<float>(query));
+    if (p_.softmax) unpack(scores_, live, p_.softmax.at<float>(query));
   }
 
  private:

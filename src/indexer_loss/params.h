@@ -11,7 +11,7 @@ struct ForwardParams : IndexerParams {
   bool normalize;
   Rows losses;
   Rows d_scores;
-  Rows probabilities;  // optional
+  Rows softmax;  // optional
 };
 
 struct BackwardParams : IndexerParams {

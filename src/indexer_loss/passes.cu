@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) find_divergences(ForwardParams p) {
       if (share != 0) loss += share * (logf(share) - log_y);
       const float y = live ? expf(log_y) : 0;
       scores[slot] = live ? row_weight * (y - share) : 0;
-      if (p.probabilities) p.probabilities.at<float>(query)[slot] = y;
+      if (p.softmax) p.softmax.at<float>(query)[slot] = y;
     }
   }
   loss = sum_lanes(loss);

@@ -54,7 +54,7 @@ Call prepare(const BuildKeyRanges& op, const Options& options) {
     check.offsets("offsets", op.offsets, queries.length);
     check.offsets("key_offsets", op.key_offsets, kMaxExtent);
   }
-  const int keys = check.in_range("num_keys", op.keys, 0, kMaxExtent);
+  const int keys = check.in_range("num_keys", op.num_keys, 0, kMaxExtent);
   const int ratio = check.in_range("ratio", op.ratio, 1, kMaxExtent);
   const Params params{
       .offsets = packed ? values_of(op.offsets) : nullptr,

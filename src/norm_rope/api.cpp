@@ -8,8 +8,6 @@ namespace {
 
 using namespace norm_rope;
 
-constexpr int64_t kMaxWidth = 1 << 16;
-
 Rows check_heads(const Checker& check, const char* name, const TensorView& view, const Inputs& p) {
   return check.rows(name, view, p.dtype, {p.tokens.length, p.heads, p.width});
 }
@@ -31,7 +29,7 @@ Inputs check_inputs(const Checker& check, const NormRopeInputs& in) {
       .dtype = check.dtype(),
       .tokens = check.queries(),
       .heads = check.extent("x", in.x, 2),
-      .width = check.in_range("the width of x", check.extent("x", in.x, 1), 1, kMaxWidth),
+      .width = check.in_range("the width of x", check.extent("x", in.x, 1), 1, Checker::kMaxWidth),
       .pairs = check.extent("cos", in.cos, 1),
       .normalize = in.normalize,
       .eps = check.finite("eps", in.eps),

@@ -6,7 +6,7 @@ namespace tercet {
 
 Call prepare(const QuantizeFp8& op, const Options& options) {
   using namespace quantize;
-  Checker check("quantize_fp8", op.x, options);
+  Checker check("quantize_fp8", "x", op.x, options);
   const int length = check.queries().length;
   const int heads = check.extent("x", op.x, 2), width = check.extent("x", op.x, 1);
   const Params p{

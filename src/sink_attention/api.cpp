@@ -35,15 +35,15 @@ Checker::SplitLayout layout_of(const Checker& check, const SinkInputs& in) {
 Inputs check_inputs(const Checker& check, const SinkInputs& in) {
   const Checker::SplitLayout layout = layout_of(check, in);
   const int length = check.queries().length, heads = check.extent("q", in.q, 2);
-  const int sinks =
-      check.in_range("the number of sinks", check.extent("sink_keys", in.keys, 3), 0, kMaxSinks);
-  const int sink_heads = check.extent("sink_keys", in.keys, 2, 1);
+  const int sinks = check.in_range("the number of sinks",
+                                   check.extent("sink_keys", in.sink_keys, 3), 0, kMaxSinks);
+  const int sink_heads = check.extent("sink_keys", in.sink_keys, 2, 1);
   if (heads % sink_heads != 0) {
     check.fail("the heads of sink_keys", "divide the " + std::to_string(heads) + " of q",
                std::to_string(sink_heads));
   }
-  const int value_dim = check.in_range("the width of sink_values",
-                                       check.extent("sink_values", in.values, 1), 1, kMaxValueDim);
+  const int value_dim = check.in_range(
+      "the width of sink_values", check.extent("sink_values", in.sink_values, 1), 1, kMaxValueDim);
   const DType dtype = check.dtype();
   return {
       .dtype = dtype,
@@ -54,8 +54,9 @@ Inputs check_inputs(const Checker& check, const SinkInputs& in) {
       .sinks = sinks,
       .sink_heads = sink_heads,
       .value_dim = value_dim,
-      .keys = check.rows("sink_keys", in.keys, dtype, {sinks, sink_heads, layout.widths.total()}),
-      .values = check.rows("sink_values", in.values, dtype, {sinks, sink_heads, value_dim}),
+      .keys =
+          check.rows("sink_keys", in.sink_keys, dtype, {sinks, sink_heads, layout.widths.total()}),
+      .values = check.rows("sink_values", in.sink_values, dtype, {sinks, sink_heads, value_dim}),
       .live = check.optional_rows("live", in.live, DType::kInt32, {length}),
       .dropout = check_dropout(check, in),
       .scale = check.finite("scale", in.scale),
@@ -90,7 +91,7 @@ Call prepare(const MergeSinks& op, const Options& options) {
 }
 
 Call prepare(const AttentionDelta& op, const Options& options) {
-  Checker check("attention_delta", op.out, options);
+  Checker check("attention_delta", "out", op.out, options, kMaxValueDim);
   DeltaParams p{check.dtype(), check.queries(), check.extent("out", op.out, 2),
                 check.extent("out", op.out, 1)};
   const Checker::Shape shape = {p.queries.length, p.heads, p.value_dim};
@@ -113,8 +114,10 @@ Call prepare(const MergeSinksBackward& op, const Options& options) {
   p.d_out = check.rows("d_out", op.d_out, p.dtype, {length, p.heads, p.value_dim});
   p.d_q = check.split_rows("d_q", op.d_q, "d_q_rope", op.d_q_rope, layout_of(check, op.inputs),
                            {length, p.heads});
-  p.d_keys = check.rows("d_keys", op.d_keys, p.dtype, {p.sinks, p.sink_heads, p.widths.total()});
-  p.d_values = check.rows("d_values", op.d_values, p.dtype, {p.sinks, p.sink_heads, p.value_dim});
+  p.d_keys =
+      check.rows("d_sink_keys", op.d_sink_keys, p.dtype, {p.sinks, p.sink_heads, p.widths.total()});
+  p.d_values =
+      check.rows("d_sink_values", op.d_sink_values, p.dtype, {p.sinks, p.sink_heads, p.value_dim});
   return {std::move(check),
           p,
           {TERCET_GPU(backward_sm90), TERCET_GPU(backward_cuda), backward_cpu},

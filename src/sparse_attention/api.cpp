@@ -71,7 +71,7 @@ std::string sm90_obstacle(const ForwardParams& p, const Rows& d_out = {},
 Call prepare(const SparseAttention& op, const Options& options) {
   Checker check("sparse_attention", op.inputs.q, options);
   ForwardParams p = check_forward(check, op, layout_of(check, op));
-  p.max_logits = optional_statistic(check, "max_logits", op.max_logits, p);
+  p.max_logits = optional_statistic(check, "max", op.max, p);
   return {std::move(check),
           p,
           {TERCET_GPU(forward_sm90), TERCET_GPU(forward_cuda), forward_cpu},

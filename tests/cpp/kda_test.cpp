@@ -44,12 +44,12 @@ TEST_F(TwoTokens, Saved) {
   Kda forward{.inputs = inputs, .out = out.view, .saved = saved.view};
   KdaBackward backward{.inputs = inputs,
                        .d_out = d_out.view,
+                       .saved = saved.view,
                        .d_q = dq.view,
                        .d_k = dk.view,
                        .d_v = dv.view,
                        .d_g = dg.view,
-                       .d_beta = d_beta.view,
-                       .saved = saved.view};
+                       .d_beta = d_beta.view};
   run_on_host(forward);
   run_on_host(backward);
   expect_near(out, {2, 6});

@@ -137,7 +137,8 @@ LIMITS = {
     ),
     **limit(["sparse_attention", "attention_target"], 2**16, "latent", WIDTH),
     **limit(["sparse_attention"], 2**16, lambda size: {"rope": size, "separate_rope": True}, WIDTH),
-    **limit(["index_topk", "indexer_loss", "dense_loss", "quantize_fp8"], 2**16, "width", WIDTH),
+    **limit(["index_topk", "indexer_loss", "dense_loss"], 2**16, "width", f"q must {WIDTH}"),
+    **limit(["quantize_fp8"], 2**16, "width", f"x must {WIDTH}"),
     **limit(["attention_statistics"], 2**16, lambda size: {"widths": (size, 0)}, WIDTH),
     **limit(["sink_attention"], 2**16, "sinks", "the number of sinks must be from 0 to 65536"),
     **limit(["sink_attention"], 2**17, "out_width", "sink_values must be from 1 to 131072"),
@@ -204,6 +205,37 @@ def test_the_limit_of_kda_on_sm90(gpu_backend, monkeypatch):
     plan(2**19 - 1)
     with pytest.raises(ValueError, match=r"sm90 must have under 2\^29 heads"):
         plan(2**19)
+
+
+@named(
+    {
+        "width": (2**16, lambda size: (1, 1, size), f"teacher.q must {WIDTH}"),
+        "heads": (
+            2**15 - 1,
+            lambda size: (2**16, size, 1),
+            r"teacher.q must have fewer than 2\^31",
+        ),
+    }
+)
+def test_the_limits_of_a_dense_teacher(case):
+    largest, shape, message = case
+
+    def plan(size):
+        tokens, heads, width = shape(size)
+        keys, lse = torch.empty(1, width), torch.empty(heads).expand(tokens, heads)
+        teacher = tercet.Teacher(keys.expand(tokens, heads, width), keys, lse)
+        q = torch.empty(tokens, 1, 1)
+        tercet.explain(tercet.indexer_loss, q, q[0], q[..., 0], teacher)
+
+    plan(largest)
+    with pytest.raises(ValueError, match=message):
+        plan(largest + 1)
+
+
+def test_the_widest_sink_values_have_a_backward_pass():
+    operator = OPERATORS["sink_attention"]
+    sizes = SMALLEST["sink_attention"] | {"sinks": 1, "out_width": 2**17}
+    assert "d_sink_values" in operator.run(tercet, hollow_inputs(operator, "cpu", **sizes))
 
 
 def test_the_limit_of_elements():

@@ -10,7 +10,6 @@ namespace {
 template <class T, bool kRope>
 struct Single : TilePanels<kRope>, Schedule {
   using Element = T;
-  using Panels = TilePanels<kRope>;
   static constexpr bool kHasRope = kRope;
   static constexpr int kBlocks = 1;
 

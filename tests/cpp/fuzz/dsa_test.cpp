@@ -180,6 +180,7 @@ TERCET_FUZZ(SparseAttentionBackward) {
           t.input(a.lse()),
           t.input(out, t.flip()),
           t.input(out),
+          t.input(a.lse(), t.flip()),
           t.output(a.per_head(a.width)),
           t.output(a.per_head(a.rope), a.split),
           t.output(a.keys.kv),
@@ -187,7 +188,6 @@ TERCET_FUZZ(SparseAttentionBackward) {
           t.output(a.extra.kv, a.extra.present),
           t.output(a.extra.k_rope, a.extra.present && a.split),
           t.output({kFloat32, {a.heads}}, a.has_sinks),
-          t.input(a.lse(), t.flip()),
           t.output(a.keys.list, a.keys.listed && t.flip()),
           t.output(a.extra.list, a.extra.listed && t.flip())};
 }

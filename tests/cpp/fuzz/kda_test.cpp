@@ -73,6 +73,7 @@ TERCET_FUZZ(KdaBackward) {
           t.input(d.state(), t.flip()),
           t.input(d.values()),
           t.input(d.state(), t.flip()),
+          t.scratch(d.saved(), t.flip()),
           t.output(d.keys()),
           t.output(d.keys()),
           t.output(d.values()),
@@ -80,8 +81,7 @@ TERCET_FUZZ(KdaBackward) {
           t.output(d.beta),
           t.output(d.a_log(), d.has_a_log),
           t.output(d.dt_bias(), d.has_dt_bias),
-          t.output(d.state(), t.flip()),
-          t.scratch(d.saved(), t.flip())};
+          t.output(d.state(), t.flip())};
 }
 
 TERCET_FUZZ(KdaSummary) {
