@@ -12,6 +12,7 @@ import tvm_ffi
 
 from emulator.guards import guarded
 from tercet import _backends
+from tercet.ops import _shortcut
 from tercet.ops._common import aligned
 
 LIBRARY = Path(__file__).with_name("libtercet_emulated.so")
@@ -25,6 +26,8 @@ def enable():
         raise FileNotFoundError(f"{LIBRARY} is not built; run `make emulate`")
     library = tvm_ffi.load_module(str(LIBRARY))
     _backends._entry_point = lambda operator: partial(_call, library, operator)
+    # A replay passes bare addresses, which cannot be guarded, as those of CPU tensors.
+    _shortcut.replay_of = lambda kernel, *_: kernel
     for name, module in list(sys.modules.items()):
         if name.startswith("tercet.") and vars(module).get("aligned") is aligned:
             module.aligned = _aligned_as_on_a_gpu
