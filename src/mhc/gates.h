@@ -116,44 +116,46 @@ class Gates {
   }
 
   TERCET_HOST_DEVICE void backward(const PreResults& d_out, const GateGradients& g) {
-    start_backward(d_out, g);
-    finish_backward(d_out, g);
+    const auto keep = [&](int row, float d_m) { g.d_m[token_ * p_.rows() + row] = d_m; };
+    const float share = p_.head ? 0 : mixing_backward(d_out, g, keep);
+    float d_alpha = 0;
+    for (int i = 0; i < n(); ++i) d_alpha += pre_backward(d_out, g, keep, i, g.dots[own(i)]);
+    g.factors[token_ * g.factor_pitch + n()] = share + finish_pre(g, d_alpha);
   }
 
-  // The post and res rows, which need no dots.
-  TERCET_HOST_DEVICE void start_backward(const PreResults& d_out, const GateGradients& g) {
-    if (p_.head) return;
+  // The rest are its steps, which different threads may take. keep(row, dm) takes their results.
+
+  // The post and res rows, which need no dots. Returns their share of factors[n].
+  template <class Keep>
+  TERCET_HOST_DEVICE float mixing_backward(const PreResults& d_out, const GateGradients& g,
+                                           Keep keep) {
     float d_alpha = 0;
     for (int i = 0; i < n(); ++i) {
       const float d_z = given(d_out.h_post, own(i)) * 2 * sigmoid_slope(logit(kPost, i));
-      d_alpha += set_d_logit(g, kPost, i, d_z);
+      d_alpha += set_d_logit(g, keep, kPost, i, d_z);
     }
-    term(g, p_.rows() + kPost) = d_alpha;
+    const float of_post = finish_part(g, kPost, d_alpha);
     Square<kStreams> d(scratch_.from(n() * n()), n());
     for_each_cell([&](int i, int j) { d(i, j) = given(d_out.h_res, own(i) * n() + j); });
     sinkhorn_backward(d);
     d_alpha = 0;
-    for_each_cell([&](int i, int j) { d_alpha += set_d_logit(g, kRes, i * n() + j, d(i, j)); });
-    term(g, p_.rows() + kRes) = d_alpha;
+    for_each_cell(
+        [&](int i, int j) { d_alpha += set_d_logit(g, keep, kRes, i * n() + j, d(i, j)); });
+    return of_post + finish_part(g, kRes, d_alpha);
   }
 
-  // The pre rows, and the factors.
-  TERCET_HOST_DEVICE void finish_backward(const PreResults& d_out, const GateGradients& g) {
-    float* factors = g.factors + token_ * g.factor_pitch;
-    float d_alpha = 0, dm_dot_m = 0;
-    for (int part = kPost; part <= kRes && !p_.head; ++part) {
-      dm_dot_m += p_.alpha[part] * term(g, p_.rows() + part);
-    }
-    for (int i = 0; i < n(); ++i) {
-      const float z = logit(kPre, i);
-      const float d_h = given(d_out.h_pre, own(i)) + (p_.pre_mix ? 0 : g.dots[own(i)]);
-      factors[i] = p_.pre_mix ? p_.pre_mix[own(i)] : pre_weight(p_, z);
-      d_alpha += set_d_logit(g, kPre, i, d_h * sigmoid_slope(z));
-    }
-    dm_dot_m += p_.alpha[kPre] * d_alpha;
-    term(g, p_.rows() + kPre) = d_alpha;
-    factors[n()] = -dm_dot_m * r_ * inverse_root() / static_cast<float>(p_.columns());
-    for (int i = n() + 1; i < g.factor_pitch; ++i) factors[i] = 0;
+  // One pre row, and factors[i]. Returns the row's share of d_alpha.
+  template <class Keep>
+  TERCET_HOST_DEVICE float pre_backward(const PreResults& d_out, const GateGradients& g, Keep keep,
+                                        int i, float dot) {
+    const float z = logit(kPre, i), d_h = given(d_out.h_pre, own(i)) + (p_.pre_mix ? 0 : dot);
+    g.factors[token_ * g.factor_pitch + i] = p_.pre_mix ? p_.pre_mix[own(i)] : pre_weight(p_, z);
+    return set_d_logit(g, keep, kPre, i, d_h * sigmoid_slope(z));
+  }
+
+  // Returns the pre rows' share of factors[n].
+  TERCET_HOST_DEVICE float finish_pre(const GateGradients& g, float d_alpha) {
+    return finish_part(g, kPre, d_alpha);
   }
 
  private:
@@ -180,13 +182,22 @@ class Gates {
   }
 
   // Returns the row's share of its part's d_alpha.
-  [[nodiscard]] TERCET_HOST_DEVICE float set_d_logit(const GateGradients& g, Part part, int index,
-                                                     float d_z) const {
+  template <class Keep>
+  [[nodiscard]] TERCET_HOST_DEVICE float set_d_logit(const GateGradients& g, Keep keep, Part part,
+                                                     int index, float d_z) const {
     const int row = part * n() + index;
     const float share = d_z * m_[row] * r_;
-    g.d_m[token_ * p_.rows() + row] = r_ * p_.alpha[part] * d_z;
+    keep(row, r_ * p_.alpha[part] * d_z);
     term(g, row) = d_z;
     return share;
+  }
+
+  // Returns the part's share of factors[n], which is the gradient through the RMS.
+  [[nodiscard]] TERCET_HOST_DEVICE float finish_part(const GateGradients& g, Part part,
+                                                     float d_alpha) const {
+    const float dm_dot_m = p_.alpha[part] * d_alpha;
+    term(g, p_.rows() + part) = d_alpha;
+    return -dm_dot_m * r_ * inverse_root() / static_cast<float>(p_.columns());
   }
 
   // The inverse of the square root inside r.

@@ -101,9 +101,22 @@ TERCET_DEVICE SplitPair split(float first, float second) {
   return {high, pack<bf16>(first - kept.x, second - kept.y)};
 }
 
-// A token's dm for the tensor cores, in pairs. Rows that the head lacks are zeros.
+// A token's dm for the tensor cores. Rows that the head lacks are zeros.
 struct alignas(16) SplitRowGradients {
-  uint32_t high[kUsualRows / 2], low[kUsualRows / 2];
+  bf16 high[kUsualRows], low[kUsualRows];
+
+  TERCET_DEVICE void set(int row, float d_m) {
+    const auto kept = static_cast<bf16>(d_m);
+    high[row] = kept;
+    low[row] = static_cast<bf16>(d_m - static_cast<float>(kept));
+  }
+};
+
+// A token's row of GateGradients::factors. Two threads each leave a share of the last factor.
+struct alignas(16) Factors {
+  float weights[kStreams];
+  float shares[2];
+  float padding[2];
 };
 
 // Fills in `gradients` and `d_m`, in tokens.cu. It takes scratch, so call it while planning too.

@@ -24,10 +24,6 @@ struct Job : PreBackwardParams {
   PartialSums d_phi_runs, d_mixing;
 };
 
-struct alignas(16) Factors {
-  float values[8];
-};
-
 // An odd number of chunks, so that those of eight tokens lie in different banks.
 struct Record {
   SplitRowGradients d_m;
@@ -150,8 +146,8 @@ TERCET_DEVICE uint32_t across(Slab<kChannels>* streams, int half, int k) {
 // Adds the terms of du that need no phi to one pair of channels, and returns it.
 TERCET_DEVICE float2 with_own_terms(const float* d_u, const Factors& factors, int stream,
                                     float2 d_h_in, float2 u) {
-  return multiply_add(factors.values[kStreams], u,
-                      multiply_add(factors.values[stream], d_h_in, {d_u[0], d_u[1]}));
+  return multiply_add(factors.shares[0] + factors.shares[1], u,
+                      multiply_add(factors.weights[stream], d_h_in, {d_u[0], d_u[1]}));
 }
 
 template <class T>

@@ -112,18 +112,25 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   if (thread_index() < kUsualMixing) store_d_mixing(p.d_branch, place.token, thread_index(), sum);
 }
 
-// The dots dh_in . u[i]. The first blocks meanwhile take the gradient back through Sinkhorn, whose
-// long chain of short steps would otherwise leave the card idle.
+// The dots dh_in . u[i], and from them the pre rows' gradients. The first blocks meanwhile take the
+// other rows' back through Sinkhorn, whose long chain of short steps would leave the card idle.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kDotBlocks)
     collapse_backward(const __grid_constant__ PreBackwardParams p, GateGradients gradients,
-                      float* scratch) {
+                      SplitRowGradients* d_m, float* scratch) {
+  auto* factors = reinterpret_cast<Factors*>(gradients.factors);
+  const auto keep_for = [d_m](int token) {
+    return [&own = d_m[token]](int row, float value) { own.set(row, value); };
+  };
   const int gate_blocks = ceil_div(p.tokens, kThreads);
   if (block_index() < gate_blocks) {
     const int token = block_index() * kThreads + thread_index();
     if (token >= p.tokens) return;
-    return Gates<kStreams>(p, token, {scratch + token, p.tokens})
-        .start_backward(p.d_out, gradients);
+    for (int row = p.rows(); row < kUsualRows; ++row) d_m[token].set(row, 0);
+    Gates<kStreams> gates(p, token, {scratch + token, p.tokens});
+    factors[token].shares[1] =
+        p.head ? 0 : gates.mixing_backward(p.d_out, gradients, keep_for(token));
+    return;
   }
   Place place{p.tokens - 1 - (block_index() - gate_blocks), thread_index() * kChunkChannels};
   float sums[kStreams] = {};
@@ -140,27 +147,16 @@ __global__ void __launch_bounds__(kThreads, kDotBlocks)
       }
     }
   }
-  const float sum = sum_over_block(sums);
-  if (thread_index() < kStreams) {
-    gradients.dots[int64_t{place.token} * kStreams + thread_index()] = sum;
+  const float dot = sum_over_block(sums);
+  if (warp_index() > 0) return;
+  Gates<kStreams> gates(p, place.token, {});
+  float d_alpha = 0;
+  if (const int stream = lane_index(); stream < kStreams) {
+    d_alpha = gates.pre_backward(p.d_out, gradients, keep_for(place.token), stream, dot);
+    gradients.dots[int64_t{place.token} * kStreams + stream] = dot;
   }
-}
-
-__global__ void __launch_bounds__(kGateTokens)
-    finish_gates_backward(const __grid_constant__ PreBackwardParams p, GateGradients gradients,
-                          SplitRowGradients* split_d_m) {
-  const int token = block_index() * kGateTokens + thread_index();
-  if (token >= p.tokens) return;
-  Gates<kStreams>(p, token, {}).finish_backward(p.d_out, gradients);
-  const float* d_m = gradients.d_m + int64_t{token} * p.rows();
-  SplitRowGradients parts;
-#pragma unroll
-  for (int row = 0; row < kUsualRows; row += 2) {
-    const SplitPair pair = row < p.rows() ? split(d_m[row], d_m[row + 1]) : SplitPair{};
-    parts.high[row / 2] = pair.high;
-    parts.low[row / 2] = pair.low;
-  }
-  split_d_m[token] = parts;
+  d_alpha = sum_lanes<kStreams>(d_alpha);
+  if (lane_index() == 0) factors[place.token].shares[0] = gates.finish_pre(gradients, d_alpha);
 }
 
 }  // namespace
@@ -171,10 +167,9 @@ void enqueue_weight_gradients(const PreBackwardParams& p, const GateGradients& g
   if (launch.planning()) return;
   with_half_type(p.dtype, [&]<class T>() {
     enqueue(launch, collapse_backward<T>,
-            {int64_t{p.tokens} + ceil_div(p.tokens, kThreads), kThreads}, p, gradients, scratch);
+            {int64_t{p.tokens} + ceil_div(p.tokens, kThreads), kThreads}, p, gradients, d_m,
+            scratch);
   });
-  enqueue(launch, finish_gates_backward, {ceil_div(p.tokens, kGateTokens), kGateTokens}, p,
-          gradients, d_m);
 }
 
 }  // namespace sm90
