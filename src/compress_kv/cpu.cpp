@@ -1,12 +1,12 @@
 // A task takes a tile of channels of a fixed number of keys, so that the bias's gradient is summed
-// in the same order on any number of threads. Each pass finishes a row while it is in the first
-// cache.
+// in the same order on any number of threads. A key takes one pass over its rows, with an online
+// softmax, and its gradients a second.
 #include <cstring>
 #include <limits>
 
 #include "compress_kv/params.h"
 #include "cpu/convert.h"
-#include "cpu/products.h"
+#include "cpu/exp.h"
 #include "cpu/tasks.h"
 
 namespace tercet::compress_kv {
@@ -32,47 +32,76 @@ struct Job : Inputs {
   [[nodiscard]] int64_t tasks() const { return int64_t{slabs(*this)} * tiles(); }
 };
 
-// The steps on one row of `count` channels. Each is one loop, so that its operands are read once.
+// A row's tile, in fp32.
+struct RowInputs {
+  const float *x, *logits, *bias;
+};
 
-void add_bias(const float* logits, const float* bias, float* z, float* max, int count) {
-#pragma omp simd
-  for (int c = 0; c < count; ++c) {
-    const float sum = logits[c] + bias[c], earlier = max[c];
-    z[c] = sum;
-    max[c] = sum > earlier ? sum : earlier;  // std::max would not be vectorised
-  }
-}
-
-void accumulate(const float* weights, const float* x, float* sum, float* weighted, int count) {
-#pragma omp simd
-  for (int c = 0; c < count; ++c) {
-    const float weight = weights[c];
-    weighted[c] += weight * x[c];
-    sum[c] += weight;
-  }
-}
+// A key's tile so far: by channel, the largest logit, and the sums of the weights and weighted x.
+struct Softmax {
+  float *max, *sum, *out;
+};
 
 struct RowGradients {
   float *x, *logits, *bias;
 };
 
-void differentiate(const float* weights, const float* x, const float* scale, const float* out,
-                   RowGradients d, int count) {
-#pragma omp simd
-  for (int c = 0; c < count; ++c) {
-    const float d_x = weights[c] * scale[c], d_logit = d_x * (x[c] - out[c]);
-    d.x[c] = d_x;
-    d.logits[c] = d_logit;
-    d.bias[c] += d_logit;
-  }
+// Rows that share one rescaling of the sums.
+constexpr int kRowsAtOnce = 4;
+
+// Calls `step(level, channel)` for whole vectors, and then for single channels.
+template <class Step>
+void for_each_vector(int count, Step step) {
+  run([=]<class L>(L level) TERCET_INLINE {
+    int c = 0;
+    for (; c + L::kLanes <= count; c += L::kLanes) step(level, c);
+    for (; c < count; ++c) step(Level<1, 1>{}, c);
+  });
+}
+
+template <int kRows>
+void add_rows(Softmax key, std::array<RowInputs, kRows> rows, int count) {
+  for_each_vector(count, [=]<class L>(L, int c) TERCET_INLINE {
+    typename L::Lanes z[kRows], max = L::at(key.max + c);
+    TERCET_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      z[i] = L::loose(rows[i].logits + c) + L::loose(rows[i].bias + c);
+      max = z[i] > max ? z[i] : max;
+    }
+    typename L::Lanes decay = L::at(key.max + c) - max;
+    exp_in_place<L>(decay);
+    typename L::Lanes sum = decay * L::at(key.sum + c), out = decay * L::at(key.out + c);
+    TERCET_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      typename L::Lanes weight = z[i] - max;
+      exp_in_place<L>(weight);
+      sum += weight;
+      out += weight * L::loose(rows[i].x + c);
+    }
+    L::at(key.max + c) = max;
+    L::at(key.sum + c) = sum;
+    L::at(key.out + c) = out;
+  });
+}
+
+// `scale` is d_out over the sum of the weights.
+void differentiate(Softmax key, const float* scale, RowInputs row, RowGradients d, int count) {
+  for_each_vector(count, [=]<class L>(L, int c) TERCET_INLINE {
+    typename L::Lanes weight =
+        L::loose(row.logits + c) + L::loose(row.bias + c) - L::at(key.max + c);
+    exp_in_place<L>(weight);
+    const typename L::Lanes d_x = weight * L::at(scale + c);
+    const typename L::Lanes d_logit = d_x * (L::loose(row.x + c) - L::at(key.out + c));
+    L::loose(d.x + c) = d_x;
+    L::loose(d.logits + c) = d_logit;
+    L::loose(d.bias + c) += d_logit;
+  });
 }
 
 class Worker {
  public:
   Worker(const Job& p, Launch& scratch)
-      : p_(p),
-        weights_(Panel::take(scratch, p.span(), std::min(p.width, p.tile_channels))),
-        by_channel_(Panel::take(scratch, kVectors, weights_.columns)) {}
+      : p_(p), by_channel_(Panel::take(scratch, kVectors, std::min(p.width, p.tile_channels))) {}
 
   void forward(const ForwardParams& p, int64_t task) {
     select_tile(task);
@@ -105,8 +134,7 @@ class Worker {
       for_each_row(key.batch, group, [&](Row row) {
         const RowGradients d{place(p.d_x, row, kDx), place(p.d_logits, row, kDLogits),
                              p.bias ? like_bias(d_bias, row) : by_channel_[kDiscarded]};
-        differentiate(weights_[row.index], read(p.x, row), scale.data(), by_channel_[kOut], d,
-                      columns());
+        differentiate(softmax(), scale.data(), read(row, 0), d, columns());
         if (in_place()) return;
         operand(p.d_x, row.channel).store(row.token, by_channel_.slice(kDx, 1));
         operand(p.d_logits, row.channel).store(row.token, by_channel_.slice(kDLogits, 1));
@@ -115,43 +143,54 @@ class Worker {
   }
 
  private:
-  enum : uint8_t { kMax, kSum, kOut, kScale, kRead, kDx, kDLogits, kZeros, kDiscarded, kVectors };
+  enum : uint8_t {
+    kMax,
+    kSum,
+    kOut,
+    kScale,
+    kDx,
+    kDLogits,
+    kZeros,
+    kDiscarded,
+    kRead,
+    kVectors = kRead + 2 * kRowsAtOnce
+  };
 
   // One of the rows that a key pools.
   struct Row {
-    int index;     // in weights_
     int position;  // in its group
     Token token;
     int channel;  // where the inputs' part for this key begins
   };
 
-  // Leaves the exponentials of a key's rows in weights_, and their sum and the key by channel.
+  [[nodiscard]] Softmax softmax() const {
+    return {by_channel_[kMax], by_channel_[kSum], by_channel_[kOut]};
+  }
+
+  // Leaves the key in kOut, beside its softmax's maximum and sum.
   void pool(int batch, Group group) {
-    Vector max = by_channel_.row(kMax), sum = by_channel_.row(kSum), out = by_channel_.row(kOut);
-    max.setConstant(std::numeric_limits<float>::lowest());
+    by_channel_.row(kMax).setConstant(std::numeric_limits<float>::lowest());
+    by_channel_.slice(kSum, 2).clear();
+    std::array<RowInputs, kRowsAtOnce> rows{};
+    int waiting = 0;
     for_each_row(batch, group, [&](Row row) {
-      const float* bias = p_.bias ? like_bias(p_.bias, row) : by_channel_[kZeros];
-      add_bias(read(p_.logits, row), bias, weights_[row.index], max.data(), columns());
+      rows[waiting] = read(row, waiting);
+      if (++waiting < kRowsAtOnce) return;
+      add_rows<kRowsAtOnce>(softmax(), rows, columns());
+      waiting = 0;
     });
-    sum.setZero();
-    out.setZero();
-    for_each_row(batch, group, [&](Row row) {
-      constexpr float kNoShift = 0;
-      weights_.row(row.index) -= max;
-      exponentiate(weights_.slice(row.index, 1), 1, &kNoShift);
-      accumulate(weights_[row.index], read(p_.x, row), sum.data(), out.data(), columns());
-    });
-    out /= sum;
+    for (int i = 0; i < waiting; ++i) add_rows<1>(softmax(), {rows[i]}, columns());
+    by_channel_.row(kOut) /= by_channel_.row(kSum);
   }
 
   template <class Visit>
   void for_each_row(int batch, Group group, Visit visit) const {
     const int ratio = p_.groups.ratio;
     if (p_.overlap && group.follows) {
-      for (int i = 0; i < ratio; ++i) visit(Row{i, i, {batch, group.start - ratio + i}, 0});
+      for (int i = 0; i < ratio; ++i) visit(Row{i, {batch, group.start - ratio + i}, 0});
     }
     for (int i = 0; i < ratio; ++i) {
-      visit(Row{p_.own_row() + i, i, {batch, group.start + i}, p_.own_channel()});
+      visit(Row{i, {batch, group.start + i}, p_.own_channel()});
     }
   }
 
@@ -161,12 +200,16 @@ class Worker {
     if (!in_place()) return by_channel_[spare];
     return rows.at<float>(row.token) + row.channel + first_channel_;
   }
-  [[nodiscard]] const float* read(const Rows& rows, Row row) const {
-    if (!in_place()) operand(rows, row.channel).load(row.token, by_channel_.slice(kRead, 1));
-    return place(rows, row, kRead);
+  [[nodiscard]] const float* read(const Rows& rows, Row row, int spare) const {
+    if (!in_place()) operand(rows, row.channel).load(row.token, by_channel_.slice(spare, 1));
+    return place(rows, row, spare);
+  }
+  [[nodiscard]] RowInputs read(Row row, int slot) const {
+    return {read(p_.x, row, kRead + 2 * slot), read(p_.logits, row, kRead + 2 * slot + 1),
+            p_.bias ? like_bias(p_.bias, row) : by_channel_[kZeros]};
   }
 
-  [[nodiscard]] int columns() const { return weights_.columns; }
+  [[nodiscard]] int columns() const { return by_channel_.columns; }
 
   // The tile of channels from `channel` on.
   [[nodiscard]] Operand operand(const Rows& rows, int channel) const {
@@ -180,7 +223,7 @@ class Worker {
 
   void select_tile(int64_t task) {
     first_channel_ = static_cast<int>(task % p_.tiles()) * p_.tile_channels;
-    weights_.columns = by_channel_.columns = std::min(p_.width - first_channel_, p_.tile_channels);
+    by_channel_.columns = std::min(p_.width - first_channel_, p_.tile_channels);
   }
 
   template <class Visit>
@@ -194,7 +237,7 @@ class Worker {
   }
 
   const Job& p_;
-  Panel weights_, by_channel_;
+  Panel by_channel_;
   int first_channel_ = 0;
 };
 

@@ -26,6 +26,13 @@ struct Level {
   TERCET_INLINE static const Lanes& at(const float* data) {
     return *reinterpret_cast<const Lanes*>(data);
   }
+
+  // The same in a caller's tensor, whose rows may start anywhere.
+  typedef float Loose __attribute__((vector_size(4 * kLanes), may_alias, aligned(4)));  // NOLINT
+  TERCET_INLINE static Loose& loose(float* data) { return *reinterpret_cast<Loose*>(data); }
+  TERCET_INLINE static const Loose& loose(const float* data) {
+    return *reinterpret_cast<const Loose*>(data);
+  }
 };
 
 #ifdef __AVX__

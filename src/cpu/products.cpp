@@ -7,11 +7,10 @@
 #include "cpu/products.h"
 
 #include <algorithm>
-#include <numbers>
 #include <type_traits>
 #include <utility>
 
-#include "cpu/levels.h"
+#include "cpu/exp.h"
 
 namespace tercet::cpu {
 namespace {
@@ -250,26 +249,13 @@ void add_rectified_rows(Panel a, Panel b, const float* weights, float* c) {
   });
 }
 
-// With x = n ln 2 + r, exp(x) is 2^n times a short series in r.
 void exponentiate(Panel s, float scale, const float* shifts) {
-  constexpr float kLn2High = 0x1.62e4p-1F;  // short, so that its multiples are exact
-  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
-  constexpr float kRounder = 0x1.8p23F + 127;    // a sum with it ends in the biased exponent of 2^n
-  constexpr float kLowest = -88, kHighest = 89;  // where 2^n becomes 0 and infinity
   run([=]<class L>(L) TERCET_INLINE {
-    using Lanes = L::Lanes;
     for (int row = 0; row < s.rows; ++row) {
       for (int column = 0; column < s.columns; column += L::kLanes) {
-        Lanes x = scale * L::at(s[row] + column) - shifts[row];
-        x = x < kLowest ? kLowest : x;
-        x = x > kHighest ? kHighest : x;
-        const Lanes rounded = x * std::numbers::log2e_v<float> + kRounder, n = rounded - kRounder;
-        const Lanes r = x - n * kLn2High - n * kLn2Low;
-        Lanes series = r * (1.0F / 5040) + 1.0F / 720;
-        TERCET_UNROLL
-        for (const float factorial : {120, 24, 6, 2, 1, 1}) series = series * r + 1 / factorial;
-        const auto power = reinterpret_cast<L::Bits>(rounded) << 23;
-        L::at(s[row] + column) = series * reinterpret_cast<Lanes>(power);
+        typename L::Lanes x = scale * L::at(s[row] + column) - shifts[row];
+        exp_in_place<L>(x);
+        L::at(s[row] + column) = x;
       }
     }
   });
