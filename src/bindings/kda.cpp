@@ -23,17 +23,6 @@ KdaInputs inputs(Reader& in) {
           in.real()};
 }
 
-// `saved` comes last, as in the forward.
-KdaBackward backward(Reader& in) {
-  KdaBackward op{inputs(in), in.tensor(), in.tensor(), in.tensor()};
-  for (TensorView* field : {&op.d_q, &op.d_k, &op.d_v, &op.d_g, &op.d_beta, &op.d_a_log,
-                            &op.d_dt_bias, &op.d_initial_state}) {
-    *field = in.tensor();
-  }
-  op.saved = in.optional_tensor();
-  return op;
-}
-
 }  // namespace
 
 TERCET_OPERATOR(kda, Kda{.inputs = inputs(in),
@@ -45,7 +34,10 @@ TERCET_OPERATOR(kda, Kda{.inputs = inputs(in),
 TERCET_OPERATOR(kda_response,
                 Kda{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor()})
 
-TERCET_OPERATOR(kda_backward, backward(in))
+TERCET_OPERATOR(kda_backward,
+                KdaBackward{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                            in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                            in.tensor(), in.tensor(), in.tensor()})
 
 TERCET_OPERATOR(kda_summary,
                 KdaSummary{inputs(in), in.tensor(), in.tensor(), in.tensor(), in.tensor()})

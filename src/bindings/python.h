@@ -2,8 +2,7 @@
 // releases; tensors arrive through DLPack, so one binary serves every Python and PyTorch.
 //
 // Each entry point takes (workspace, backend, deterministic, threads) and then the fields of its
-// operator's struct, in order unless it says otherwise, or frozen (see reader.h). The workspace is
-// one of:
+// operator's struct, in order or frozen (see reader.h). The workspace is one of:
 //
 //   a tensor   it runs
 //   False      it returns the plan

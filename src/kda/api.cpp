@@ -212,7 +212,7 @@ Call prepare(const KdaBackward& op, const Options& options) {
 // An input that no result needs is not read. Without values, their width is the keys'.
 Call prepare(const KdaSummary& op, const Options& options) {
   const KdaInputs& in = op.inputs;
-  Checker check("kda_summary", in.k, options);
+  Checker check("kda_summary", "k", in.k, options);
   const auto sized_by = [&](const char* name, const TensorView& values) {
     return check_shared(check, in, "k", in.k, name, values);
   };

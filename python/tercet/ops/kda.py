@@ -153,7 +153,7 @@ def _backward(*args: Any) -> tuple[Tensor | None, ...]:
     initial_state, d_out, d_final_state, saved, backend = args[NUM_FIELDS:]
     gradients = _allocate_gradients(*args)
     given = *fields(args), initial_state, aligned(d_out), d_final_state
-    launch("kda_backward", backend, d_out.device, *given, *gradients, _saved_field(saved, args[2]))
+    launch("kda_backward", backend, d_out.device, *given, _saved_field(saved, args[2]), *gradients)
     return gradients
 
 

@@ -331,7 +331,7 @@ def _backward(*args: Any) -> tuple[Any, ...]:
     *inputs, out, lse, residual, d_out, delta, _, _, backend = args
     results = _allocate_gradients(*args)
     saved = aligned(out), unit_stride(lse), aligned(residual), aligned(d_out)
-    fields = *_fields(inputs), *saved, *results[:-2], unit_stride(delta), *results[-2:]
+    fields = *_fields(inputs), *saved, unit_stride(delta), *results
     launch("sparse_attention_backward", backend, out.device, *fields)
     return results
 

@@ -94,7 +94,7 @@ class _Kernels:
         entering, d_leaving = states
         parameters = self._fields[_NUM_PER_TOKEN:_NUM_DIFFERENTIABLE]
         terms = [None if x is None else x.new_empty(x.shape) for x in parameters]
-        given = entering, _rows(d_out, stretch), d_leaving
+        given = entering, _rows(d_out, stretch), d_leaving, None
         results = *(_rows(x, stretch) for x in d_tokens), *terms, None
         self._launch("kda_backward", self._inputs(stretch), *given, *results)
         return terms
