@@ -15,9 +15,13 @@ namespace {
 using namespace cpu;
 
 constexpr int kTileChannels = 512;
-constexpr int kTaskTokens = 256;
+constexpr int kWantedSlabs = 32;
 
-int keys_per_slab(const Inputs& p) { return std::max(kTaskTokens / p.groups.ratio, 4); }
+// Each slab has a sum as large as the bias, which takes about a key's time to clear and add.
+int keys_per_slab(const Inputs& p) {
+  return std::clamp(p.groups.keys.count() / kWantedSlabs, 4, std::max(1024 / p.groups.ratio, 4));
+}
+
 int slabs(const Inputs& p) { return ceil_div(p.groups.keys.count(), keys_per_slab(p)); }
 
 struct Job : Inputs {
