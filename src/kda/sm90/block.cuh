@@ -17,6 +17,7 @@
 #pragma once
 
 #include "cuda/panel.cuh"
+#include "cuda/split.cuh"
 #include "kda/sm90/activations.cuh"
 #include "kda/sm90/kernels.h"
 #include "kda/sm90/square.cuh"
@@ -252,8 +253,8 @@ class BlockFactors {
       quartet(kKeys, step, own) = round(k_in[own] * before);
       const Quartet end_keys = k_out[own] * after;
       uint2 high, low;
-      split<T>(end_keys[0], end_keys[1], high.x, low.x);
-      split<T>(end_keys[2], end_keys[3], high.y, low.y);
+      gpu::split<T>(end_keys[0], end_keys[1], high.x, low.x);
+      gpu::split<T>(end_keys[2], end_keys[3], high.y, low.y);
       quartet(kEndKeys, step, own) = high;
       if (!kHasQueries) quartet(kQueries, step, own) = low;
     }

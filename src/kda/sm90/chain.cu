@@ -3,6 +3,7 @@
 // A block takes 16 values of one head's state along a batch row, and each of its warps 16 keys.
 // Both factors enter the tensor cores as bf16 high and low parts, which keep 16 bits.
 #include "cuda/launch.cuh"
+#include "cuda/split.cuh"
 #include "kda/sm90/kernels.h"
 #include "kda/sm90/square.cuh"
 

@@ -5,14 +5,6 @@
 
 namespace tercet::kda::sm90 {
 
-// Rounds two numbers to T, and likewise what that has taken from them.
-template <class T>
-TERCET_DEVICE void split(float x, float y, uint32_t& high, uint32_t& low) {
-  high = gpu::pack<T>(x, y);
-  const float2 kept = gpu::unpack<T>(high);
-  low = gpu::pack<T>(x - kept.x, y - kept.y);
-}
-
 // d += a b^T
 template <class T>
 TERCET_DEVICE void multiply_square(float* d, const gpu::Fragment& a, const gpu::Fragment& b) {

@@ -14,6 +14,7 @@
 // state takes R and Y as they are stored, so the next step's make up for that rounding. Nothing
 // makes up for Kf's, so a forward sweep without queries keeps a low part of Kf in their place.
 #include "cuda/launch.cuh"
+#include "cuda/split.cuh"
 #include "kda/sm90/feed.cuh"
 
 namespace tercet::kda::sm90 {

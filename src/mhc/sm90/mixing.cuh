@@ -2,6 +2,7 @@
 // product, whose sources are the four streams and the branch's output.
 #pragma once
 
+#include "cuda/split.cuh"
 #include "mhc/passes.cuh"
 
 namespace tercet::mhc::sm90 {
@@ -88,17 +89,6 @@ TERCET_DEVICE void merge_backward(const Mixing& mixing, Upstream d_y,
       sources[i].pairs[k] = pack<T>(sum.x, sum.y);
     }
   }
-}
-
-// Two numbers as bf16 high and low parts, whose sum keeps 16 bits and the range of fp32.
-struct SplitPair {
-  uint32_t high, low;
-};
-
-TERCET_DEVICE SplitPair split(float first, float second) {
-  const uint32_t high = pack<bf16>(first, second);
-  const float2 kept = unpack<bf16>(high);
-  return {high, pack<bf16>(first - kept.x, second - kept.y)};
 }
 
 // A token's dm for the tensor cores. Rows that the head lacks are zeros.
