@@ -8,6 +8,7 @@
 #include "cpu/convert.h"
 #include "cpu/exp.h"
 #include "cpu/tasks.h"
+#include "cpu/vectors.h"
 
 namespace tercet::compress_kv {
 namespace {
@@ -53,19 +54,14 @@ struct RowGradients {
 // Rows that share one rescaling of the sums.
 constexpr int kRowsAtOnce = 4;
 
-// Calls `step(level, channel)` for whole vectors, and then for single channels.
 template <class Step>
-void for_each_vector(int count, Step step) {
-  run([=]<class L>(L level) TERCET_INLINE {
-    int c = 0;
-    for (; c + L::kLanes <= count; c += L::kLanes) step(level, c);
-    for (; c < count; ++c) step(Level<1, 1>{}, c);
-  });
+void run_vectors(int count, Step step) {
+  run([=](auto level) TERCET_INLINE { for_each_vector(level, count, step); });
 }
 
 template <int kRows>
 void add_rows(Softmax key, std::array<RowInputs, kRows> rows, int count) {
-  for_each_vector(count, [=]<class L>(L, int c) TERCET_INLINE {
+  run_vectors(count, [=]<class L>(L, int c) TERCET_INLINE {
     typename L::Lanes z[kRows], max = L::at(key.max + c);
     TERCET_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -90,7 +86,7 @@ void add_rows(Softmax key, std::array<RowInputs, kRows> rows, int count) {
 
 // `scale` is d_out over the sum of the weights.
 void differentiate(Softmax key, const float* scale, RowInputs row, RowGradients d, int count) {
-  for_each_vector(count, [=]<class L>(L, int c) TERCET_INLINE {
+  run_vectors(count, [=]<class L>(L, int c) TERCET_INLINE {
     typename L::Lanes weight =
         L::loose(row.logits + c) + L::loose(row.bias + c) - L::at(key.max + c);
     exp_in_place<L>(weight);
@@ -116,7 +112,7 @@ class Worker {
       } else {
         by_channel_.row(kOut).setZero();
       }
-      operand(p.out, 0).store(key, by_channel_.slice(kOut, 1));
+      like_keys(p.out).store(key, by_channel_.slice(kOut, 1));
     });
   }
 
@@ -133,15 +129,15 @@ class Worker {
       if (!group) return;
       pool(key.batch, group);
       Vector scale = by_channel_.row(kScale);
-      operand(p.d_out, 0).load(key, by_channel_.slice(kScale, 1));
+      like_keys(p.d_out).load(key, by_channel_.slice(kScale, 1));
       scale /= by_channel_.row(kSum);
       for_each_row(key.batch, group, [&](Row row) {
-        const RowGradients d{place(p.d_x, row, kDx), place(p.d_logits, row, kDLogits),
+        const StagedRow d_x = tile(p.d_x, row, kDx), d_logits = tile(p.d_logits, row, kDLogits);
+        const RowGradients d{d_x.place(), d_logits.place(),
                              p.bias ? like_bias(d_bias, row) : by_channel_[kDiscarded]};
         differentiate(softmax(), scale.data(), read(row, 0), d, columns());
-        if (in_place()) return;
-        operand(p.d_x, row.channel).store(row.token, by_channel_.slice(kDx, 1));
-        operand(p.d_logits, row.channel).store(row.token, by_channel_.slice(kDLogits, 1));
+        d_x.store();
+        d_logits.store();
       });
     });
   }
@@ -198,26 +194,22 @@ class Worker {
     }
   }
 
-  // A row's tile is read and written where it lies if it is fp32, and otherwise through a spare.
-  [[nodiscard]] bool in_place() const { return p_.dtype == DType::kFloat32; }
-  [[nodiscard]] float* place(const Rows& rows, Row row, int spare) const {
-    if (!in_place()) return by_channel_[spare];
-    return rows.at<float>(row.token) + row.channel + first_channel_;
+  [[nodiscard]] StagedRow tile(const Rows& rows, Row row, int spare) const {
+    return {p_.dtype, rows.from_channel(row.channel + first_channel_, p_.dtype), row.token,
+            columns(), by_channel_[spare]};
   }
-  [[nodiscard]] const float* read(const Rows& rows, Row row, int spare) const {
-    if (!in_place()) operand(rows, row.channel).load(row.token, by_channel_.slice(spare, 1));
-    return place(rows, row, spare);
-  }
+
   [[nodiscard]] RowInputs read(Row row, int slot) const {
-    return {read(p_.x, row, kRead + 2 * slot), read(p_.logits, row, kRead + 2 * slot + 1),
+    const int spare = kRead + 2 * slot;
+    return {tile(p_.x, row, spare).read(), tile(p_.logits, row, spare + 1).read(),
             p_.bias ? like_bias(p_.bias, row) : by_channel_[kZeros]};
   }
 
   [[nodiscard]] int columns() const { return by_channel_.columns; }
 
-  // The tile of channels from `channel` on.
-  [[nodiscard]] Operand operand(const Rows& rows, int channel) const {
-    return {p_.dtype, {rows.from_channel(channel + first_channel_, p_.dtype)}, {columns()}};
+  // The tile of a tensor that is shaped as the keys.
+  [[nodiscard]] Operand like_keys(const Rows& rows) const {
+    return {p_.dtype, {rows.from_channel(first_channel_, p_.dtype)}, {columns()}};
   }
 
   // A row's tile of a matrix that is shaped as the bias.

@@ -2,25 +2,30 @@
 #include "cpu/convert.h"
 
 #include <bit>
-#include <cmath>
 #include <cstring>
 
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
 
+#include "cpu/levels.h"
+
 namespace tercet::cpu {
 namespace {
 
 constexpr int kBlock = 8;
 
+// The bits of a float, or of a vector of them, to the nearest even bfloat16's. A NaN stays one.
+template <class Bits>
+Bits round_to_high_half(Bits wide) {
+  const auto is_nan = (wide & 0x7fffffffU) > 0x7f800000U;
+  return (is_nan ? wide | 0x400000U : wide + 0x7fffU + (wide >> 16 & 1)) >> 16;
+}
+
 struct BFloat16 {
   uint16_t bits;
 
-  explicit BFloat16(float value) {
-    const auto wide = std::bit_cast<uint32_t>(value);
-    bits = (std::isnan(value) ? wide | 0x400000U : wide + 0x7fffU + (wide >> 16 & 1)) >> 16;
-  }
+  explicit BFloat16(float value) : bits(round_to_high_half(std::bit_cast<uint32_t>(value))) {}
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
@@ -38,6 +43,14 @@ void convert_block(const BFloat16* from, float* to) {
   const __m256i bits =
       _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
   _mm256_storeu_ps(to, _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16)));
+}
+
+void convert_block(const float* from, BFloat16* to) {
+  const auto wide = reinterpret_cast<BuildLevel::Bits>(_mm256_loadu_ps(from));
+  const auto bits = reinterpret_cast<__m256i>(round_to_high_half(wide));
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(to),
+      _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
 }
 
 void convert_block(const Eigen::half* from, float* to) {
@@ -119,6 +132,14 @@ void Operand::store(Token token, Panel from) const {
       if (rope) convert(from[head] + latent, rows.rope.at<T>(token, head), rope);
     }
   });
+}
+
+void StagedRow::load_spare() const {
+  with_type(dtype_, [&]<class T>(T*) { convert(static_cast<const T*>(data_), spare_, width_); });
+}
+
+void StagedRow::store_spare() const {
+  with_type(dtype_, [&]<class T>(T*) { convert(spare_, static_cast<T*>(data_), width_); });
 }
 
 }  // namespace tercet::cpu

@@ -101,13 +101,8 @@ class Logits {
   }
 
  private:
-  [[nodiscard]] Operand head_of(SplitRows rows, int head) const {
-    for (Rows* part : {&rows.latent, &rows.rope}) {
-      if (!*part) continue;
-      part->data =
-          static_cast<std::byte*>(part->data) + head * part->head_stride * size_bytes(heads_.dtype);
-    }
-    return {heads_.dtype, rows, heads_.widths};
+  [[nodiscard]] Operand head_of(const SplitRows& rows, int head) const {
+    return {heads_.dtype, from_head(rows, head, heads_.dtype), heads_.widths};
   }
 
   const Heads& heads_;

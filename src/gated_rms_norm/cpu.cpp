@@ -1,5 +1,13 @@
+// With n = x / rms(x) and the activated gate a:
+//
+//   out = n w a      d_gate = d_out n w a'      d_w += d_out a n
+//   u = d_out a w    d_x = (u - n mean(u n)) / rms(x)
+#include <cmath>
+
 #include "cpu/convert.h"
+#include "cpu/exp.h"
 #include "cpu/token_runs.h"
+#include "cpu/vectors.h"
 #include "gated_rms_norm/params.h"
 
 namespace tercet::gated_rms_norm {
@@ -7,83 +15,99 @@ namespace {
 
 using namespace cpu;
 
+template <class L>
+struct Activation {
+  L::Lanes value, slope;
+
+  TERCET_INLINE Activation(const float* gate, bool silu) {
+    typename L::Lanes sigmoid = -L::loose(gate);
+    exp_in_place<L>(sigmoid);
+    sigmoid = 1 / (1 + sigmoid);
+    value = silu ? sigmoid * L::loose(gate) : sigmoid;
+    slope = value * (1 - sigmoid);
+    if (silu) slope += sigmoid;
+  }
+};
+
 class Worker {
  public:
   static constexpr int kRunVectors = 512;
 
   Worker(const Inputs& p, Launch& scratch)
-      : p_(p),
-        weight_(p.weight, p.width),
-        x_(Panel::take(scratch, p.heads, p.width)),
-        gate_(Panel::take(scratch, p.heads, p.width)),
-        d_out_(Panel::take(scratch, p.heads, p.width)),
-        active_(take_vector(scratch, p.width)) {}
+      : p_(p), spares_(Panel::take(scratch, kSpares, p.width)) {}
 
   void forward(const ForwardParams& p, TokenRun run) {
-    for_each_token(run, [&](Token token) {
-      for (int head = 0; head < p.heads; ++head) {
-        Vector x = x_.row(head), gate = gate_.row(head);
-        x *= inverse_rms(x) * weight_ / (1 + (-gate).exp());
-        if (p.silu) x *= gate;
-      }
-      operand(p.out).store(token, x_);
+    const float* weight = p.weight;
+    const bool silu = p.silu;
+    for_each_head(run, [&](auto level, Head head) TERCET_INLINE {
+      const StagedRow out = row(p.out, head, kOut);
+      float* to = out.place();
+      for_each_vector(level, p.width, [=]<class L>(L, int c) TERCET_INLINE {
+        const Activation<L> a(head.gate + c, silu);
+        L::loose(to + c) = head.inverse_rms * L::loose(head.x + c) * L::loose(weight + c) * a.value;
+      });
+      out.store();
     });
   }
 
   void backward(const BackwardParams& p, TokenRun run, Vector d_weight) {
-    for_each_token(run, [&](Token token) {
-      operand(p.d_out).load(token, d_out_);
-      for (int head = 0; head < p.heads; ++head) {
-        Vector n = x_.row(head), gate = gate_.row(head), d_out = d_out_.row(head);
-        const float r = inverse_rms(n);
-        n *= r;
-        activate(gate);
-        gate *= d_out * weight_ * n;
-        d_out *= active_;
-        d_weight += d_out * n;
-        d_out *= weight_;
-        n = r * (d_out - n * (d_out * n).mean());
-      }
-      operand(p.d_x).store(token, x_);
-      operand(p.d_gate).store(token, gate_);
+    const float* weight = p.weight;
+    const bool silu = p.silu;
+    float *n = spares_[kN], *u = spares_[kU], *d_w = d_weight.data();
+    for_each_head(run, [&](auto level, Head head) TERCET_INLINE {
+      const StagedRow d_x = row(p.d_x, head, kOut), d_gate = row(p.d_gate, head, kDGate);
+      const float* d_out = row(p.d_out, head, kDOut).read();
+      for_each_vector(level, p.width, [=, to = d_gate.place()]<class L>(L, int c) TERCET_INLINE {
+        const Activation<L> a(head.gate + c, silu);
+        const typename L::Lanes d = L::loose(d_out + c), w = L::loose(weight + c);
+        const typename L::Lanes normed = head.inverse_rms * L::loose(head.x + c);
+        L::loose(to + c) = a.slope * (d * w * normed);
+        L::at(d_w + c) += d * a.value * normed;
+        L::at(u + c) = d * a.value * w;
+        L::at(n + c) = normed;
+      });
+      const float mean = dot(level, u, n, p.width) / static_cast<float>(p.width);
+      for_each_vector(level, p.width, [=, to = d_x.place()]<class L>(L, int c) TERCET_INLINE {
+        L::loose(to + c) = head.inverse_rms * (L::at(u + c) - L::at(n + c) * mean);
+      });
+      d_x.store();
+      d_gate.store();
     });
   }
 
  private:
-  [[nodiscard]] Operand operand(const Rows& rows) const { return {p_.dtype, {rows}, {p_.width}}; }
-  [[nodiscard]] float inverse_rms(const Vector& x) const {
-    return 1 / std::sqrt(x.square().mean() + p_.eps);
+  enum : uint8_t { kX, kGate, kDOut, kOut, kDGate, kN, kU, kSpares };
+
+  struct Head {
+    Token token;
+    int index;
+    const float *x = nullptr, *gate = nullptr;
+    float inverse_rms = 0;
+  };
+
+  [[nodiscard]] TERCET_INLINE StagedRow row(const Rows& rows, const Head& head, int spare) const {
+    return {p_.dtype, from_head(rows, head.index, p_.dtype), head.token, p_.width, spares_[spare]};
   }
 
-  // Keeps the activated gate, and replaces the gate by the activation's slope.
-  void activate(Vector gate) {
-    active_ = (1 + (-gate).exp()).inverse();
-    if (p_.silu) {
-      for (int i = 0; i < p_.width; ++i) {
-        const float sigmoid = active_[i];
-        active_[i] *= gate[i];
-        gate[i] = sigmoid + active_[i] * (1 - sigmoid);
-      }
-    } else {
-      gate = active_ * (1 - active_);
-    }
-  }
-
-  // Loads x and the gate before each visit.
+  // Calls `visit(level, head)`.
   template <class Visit>
-  void for_each_token(TokenRun run, Visit visit) {
+  void for_each_head(TokenRun tokens, Visit visit) const {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (int i = run.first; i < run.end; ++i) {
-      operand(p_.x).load(p_.tokens[i], x_);
-      operand(p_.gate).load(p_.tokens[i], gate_);
-      visit(p_.tokens[i]);
-    }
+    run([&](auto level) TERCET_INLINE {
+      for (int i = tokens.first; i < tokens.end; ++i) {
+        for (Head head{p_.tokens[i], 0}; head.index < p_.heads; ++head.index) {
+          head.x = row(p_.x, head, kX).read();
+          head.gate = row(p_.gate, head, kGate).read();
+          const float squares = dot(level, head.x, head.x, p_.width);
+          head.inverse_rms = 1 / std::sqrt(squares / static_cast<float>(p_.width) + p_.eps);
+          visit(level, head);
+        }
+      }
+    });
   }
 
   const Inputs& p_;
-  Eigen::Map<const Eigen::ArrayXf> weight_;
-  Panel x_, gate_, d_out_;
-  Vector active_;
+  Panel spares_;
 };
 
 }  // namespace

@@ -25,8 +25,7 @@ void add_transposed_product(const Panel& a, const Panel& b, const Panel& c) {
 
 // One head as an operand whose "heads" are the tokens from a given one on.
 Operand along_tokens(const Rows& rows, DType dtype, int head, int width) {
-  Rows tokens = rows;
-  tokens.data = static_cast<std::byte*>(rows.data) + head * rows.head_stride * size_bytes(dtype);
+  Rows tokens = from_head(rows, head, dtype);
   tokens.head_stride = rows.row_stride;
   return {dtype, {tokens}, {width}};
 }

@@ -26,8 +26,7 @@ struct Piece {
 
   // These channels of a tensor, from a stream on.
   [[nodiscard]] cpu::Operand of(Rows rows, int stream = 0) const {
-    rows.data = static_cast<std::byte*>(rows.data) + stream * rows.head_stride * size_bytes(dtype);
-    return {dtype, {rows.from_channel(first, dtype)}, {channels}};
+    return {dtype, {cpu::from_head(rows, stream, dtype).from_channel(first, dtype)}, {channels}};
   }
 
   // Reads one token, a stream to each row, and returns the part of the panel that it filled.

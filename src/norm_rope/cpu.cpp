@@ -56,9 +56,8 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] Operand operand(Rows rows, int head) const {
-    rows.data = static_cast<std::byte*>(rows.data) + head * rows.head_stride * size_bytes(p_.dtype);
-    return {p_.dtype, {rows}, {p_.width}};
+  [[nodiscard]] Operand operand(const Rows& rows, int head) const {
+    return {p_.dtype, {from_head(rows, head, p_.dtype)}, {p_.width}};
   }
 
   [[nodiscard]] float inverse_rms(const Vector& x) const {

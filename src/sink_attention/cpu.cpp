@@ -37,12 +37,6 @@ struct Tasks {
   [[nodiscard]] int sink_head(int64_t task) const { return task / parts % sink_heads; }
 };
 
-Rows from_head(Rows rows, int head, DType dtype) {
-  if (rows)
-    rows.data = static_cast<std::byte*>(rows.data) + head * rows.head_stride * size_bytes(dtype);
-  return rows;
-}
-
 // One sink head's keys or values.
 class Table {
  public:
@@ -125,10 +119,7 @@ class Walk {
   [[nodiscard]] int head(int row) const { return first_head_ + row % p_.group(); }
 
   [[nodiscard]] Operand of_group(const SplitRows& rows, Widths widths) const {
-    const DType dtype = p_.dtype;
-    return {dtype,
-            {from_head(rows.latent, first_head_, dtype), from_head(rows.rope, first_head_, dtype)},
-            widths};
+    return {p_.dtype, from_head(rows, first_head_, p_.dtype), widths};
   }
 
   const Inputs& p_;

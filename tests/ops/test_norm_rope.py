@@ -98,6 +98,20 @@ def test_the_definition_is_rms_norm_and_then_a_complex_product():
     assert_close(turn(reference, inputs)["out"], torch.view_as_real(product).flatten(-2), 1e-14)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [4096, 7], ids=["in vectors", "one by one"])
+def test_the_cpu_rounds_to_nearest_even(dtype, width):
+    """A head of ones returns its weight, which lies on and beside every tie of bfloat16."""
+    low = torch.tensor([0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    high = torch.arange(-(2**15), 2**15) if width > 8 else torch.tensor([1, 0x7F7F, 0x7F80, -1])
+    bits = (high[:, None] << 16 | low).flatten().int()
+    table = torch.empty(1, 0)
+    for weight in bits.view(torch.float32).split(width):
+        x = torch.ones(1, 1, len(weight), dtype=dtype)
+        out = tercet.norm_rope(x, table, table, weight, eps=0).flatten()
+        torch.testing.assert_close(out, weight.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("width", [128, 67])
 def test_without_the_norm_other_channels_pass_exactly(backend, width):
     inputs = rope_inputs(backend.device, (9, 5, width), eps=None)
