@@ -54,11 +54,6 @@ struct RowGradients {
 // Rows that share one rescaling of the sums.
 constexpr int kRowsAtOnce = 4;
 
-template <class Step>
-void run_vectors(int count, Step step) {
-  run([=](auto level) TERCET_INLINE { for_each_vector(level, count, step); });
-}
-
 template <int kRows>
 void add_rows(Softmax key, std::array<RowInputs, kRows> rows, int count) {
   run_vectors(count, [=]<class L>(L, int c) TERCET_INLINE {

@@ -1,4 +1,4 @@
-// Loops over rows of any length and alignment, for use inside `run`.
+// Loops over rows of any length and alignment. Those that take a level are for use inside `run`.
 #pragma once
 
 #include "cpu/levels.h"
@@ -11,6 +11,12 @@ TERCET_INLINE inline void for_each_vector(L level, int count, Step step) {
   int c = 0;
   for (; c + L::kLanes <= count; c += L::kLanes) step(level, c);
   for (; c < count; ++c) step(Level<1, 1>{}, c);
+}
+
+// The same from outside `run`.
+template <class Step>
+void run_vectors(int count, Step step) {
+  run([=](auto level) TERCET_INLINE { for_each_vector(level, count, step); });
 }
 
 template <int kCount>
@@ -26,10 +32,15 @@ TERCET_INLINE inline float sum_of_lanes(const typename Level<kCount, 1>::Lanes& 
 // The order of the sum does not depend on where the rows lie.
 template <class L>
 TERCET_INLINE inline float dot(L /*level*/, const float* a, const float* b, int count) {
-  typename L::Lanes sums = {};
+  constexpr int kLanes = L::kLanes;
+  typename L::Lanes even = {}, odd = {};
   int c = 0;
-  for (; c + L::kLanes <= count; c += L::kLanes) sums += L::loose(a + c) * L::loose(b + c);
-  float sum = sum_of_lanes<L::kLanes>(sums);
+  for (; c + 2 * kLanes <= count; c += 2 * kLanes) {
+    even += L::loose(a + c) * L::loose(b + c);
+    odd += L::loose(a + c + kLanes) * L::loose(b + c + kLanes);
+  }
+  for (; c + kLanes <= count; c += kLanes) even += L::loose(a + c) * L::loose(b + c);
+  float sum = sum_of_lanes<kLanes>(even + odd);
   for (; c < count; ++c) sum += a[c] * b[c];
   return sum;
 }

@@ -9,38 +9,34 @@ using namespace cpu;
 class Forward {
  public:
   Forward(const PostParams& p, Launch& scratch)
-      : p_(p),
-        x_(Piece::take(p, scratch, p.streams)),
-        h_out_(Piece::take(p, scratch, 1)),
-        y_(Piece::take(p, scratch, p.streams)) {}
+      : p_(p), x_(p, scratch), spares_(Piece::take(p, scratch, 2)) {}
 
   void run(int token) {
     const int n = p_.streams;
     const float* h_post = p_.branch.h_post + int64_t{token} * n;
     for (int index = 0; index < Piece::count(p_); ++index) {
       const Piece piece(p_, index);
-      const Panel x = piece.load(p_.x, token, x_), y = y_.left(piece.channels);
-      const Vector h_out = piece.load(p_.branch.h_out, token, h_out_).row(0);
+      const RowList x = x_.read(piece, p_.x, token);
+      const float* h_out = piece.row(p_.branch.h_out, token, 0, spares_[0]).read();
       for (int j = 0; j < n; ++j) {
-        y.row(j) = h_post[j] * h_out;
-        add_rows(x, [&](int i) { return p_.branch.mix(token, n, i, j); }, y.row(j));
+        const StagedRow y = piece.row(p_.y, token, j, spares_[1]);
+        set_terms(y.place(), piece.channels, Term{h_post[j], h_out});
+        add_rows(x, [&](int i) { return p_.branch.mix(token, n, i, j); }, y.place());
+        y.store();
       }
-      piece.of(p_.y).store({0, token}, y);
     }
   }
 
  private:
   const PostParams& p_;
-  Panel x_, h_out_, y_;
+  StreamReader x_;
+  Panel spares_;
 };
 
 class Backward {
  public:
   Backward(const PostBackwardParams& p, Launch& scratch)
-      : p_(p),
-        x_(Piece::take(p, scratch, p.streams)),
-        h_out_(Piece::take(p, scratch, 1)),
-        d_y_(Piece::take(p, scratch, p.streams)) {}
+      : p_(p), d_y_(p, scratch), spare_(Piece::take(p, scratch, 1)) {}
 
   void run(int token) {
     const int n = p_.streams;
@@ -51,28 +47,26 @@ class Backward {
     if (d_res) std::fill_n(d_res, n * n, 0.0F);
     for (int index = 0; index < Piece::count(p_); ++index) {
       const Piece piece(p_, index);
-      const Panel d_y = piece.load(p_.d_y, token, d_y_);
-      // Turns a row of the inputs into its gradient, and adds to that of its weights.
-      const auto differentiate = [&](Vector row, float* d_weights, auto weight) {
-        for (int j = 0; d_weights && j < n; ++j) d_weights[j] += dot(row, d_y.row(j));
-        row = 0;
-        add_rows(d_y, weight, row);
+      const RowList d_y = d_y_.read(piece, p_.d_y, token);
+      // Finds the gradient of one stream of an input, and adds to that of its weights.
+      const auto differentiate = [&](Rows input, Rows gradient, int stream, float* d_weights,
+                                     auto weight) {
+        if (d_weights) add_dots(d_y, piece.row(input, token, stream, spare_[0]).read(), d_weights);
+        combine(d_y, weight, piece.row(gradient, token, stream, spare_[0]));
       };
-      const Panel x = piece.load(p_.x, token, x_);
       for (int i = 0; i < n; ++i) {
-        differentiate(x.row(i), d_res ? d_res + int64_t{i} * n : nullptr,
+        differentiate(p_.x, p_.d_x, i, d_res ? d_res + int64_t{i} * n : nullptr,
                       [&](int j) { return p_.branch.mix(token, n, i, j); });
       }
-      piece.of(p_.d_x).store({0, token}, x);
-      const Panel h_out = piece.load(p_.branch.h_out, token, h_out_);
-      differentiate(h_out.row(0), d_post, [&](int j) { return p_.branch.h_post[first + j]; });
-      piece.of(p_.d_branch.h_out).store({0, token}, h_out);
+      differentiate(p_.branch.h_out, p_.d_branch.h_out, 0, d_post,
+                    [&](int j) { return p_.branch.h_post[first + j]; });
     }
   }
 
  private:
   const PostBackwardParams& p_;
-  Panel x_, h_out_, d_y_;
+  StreamReader d_y_;
+  Panel spare_;
 };
 
 }  // namespace

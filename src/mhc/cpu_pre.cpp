@@ -51,7 +51,7 @@ class Forward {
         part_(Panel::take(scratch, kGroupTokens, p.rows())),
         m_(Panel::take(scratch, kGroupTokens, p.rows())),
         squares_(take_vector(scratch, kGroupTokens)),
-        streams_(Piece::take(p, scratch, p.streams)),
+        streams_(p, scratch),
         h_in_(Piece::take(p, scratch, 1)),
         gate_scratch_{scratch.take<float>(gate_scratch_floats(p, false)), 1} {}
 
@@ -81,7 +81,7 @@ class Forward {
         multiply_transposed(u, phi_.load(piece, stream), part_);
         for (int i = 0; i < count; ++i) {
           m_.row(i) += part_.row(i);
-          squares_[i] += dot(u.row(i), u.row(i));
+          squares_[i] += u.row(i).square().sum();
         }
       }
     }
@@ -91,10 +91,8 @@ class Forward {
     const float* weights = p_.collapse_weights() + int64_t{token} * p_.streams;
     for (int index = 0; index < Piece::count(p_); ++index) {
       const Piece piece(p_, index);
-      const Panel h_in = h_in_.left(piece.channels);
-      h_in.row(0) = 0;
-      add_rows(piece.load(p_.u, token, streams_), [&](int i) { return weights[i]; }, h_in.row(0));
-      piece.of(p_.out.h_in).store({0, token}, h_in);
+      const StagedRow h_in = piece.row(p_.out.h_in, token, 0, h_in_[0]);
+      combine(streams_.read(piece, p_.u, token), [&](int i) { return weights[i]; }, h_in);
     }
   }
 
@@ -102,7 +100,8 @@ class Forward {
   PhiPiece phi_;
   Panel u_, part_, m_;
   Vector squares_;
-  Panel streams_, h_in_;
+  StreamReader streams_;
+  Panel h_in_;
   Strided gate_scratch_;
 };
 
@@ -117,7 +116,7 @@ class TokenBackward {
  public:
   TokenBackward(const BackwardJob& p, Launch& scratch)
       : p_(p),
-        u_(Piece::take(p, scratch, p.streams)),
+        u_(p, scratch),
         d_h_in_(Piece::take(p, scratch, 1)),
         gate_scratch_{scratch.take<float>(gate_scratch_floats(p, true)), 1} {}
 
@@ -126,9 +125,8 @@ class TokenBackward {
     std::fill_n(dots, p_.streams, 0.0F);
     for (int index = 0; index < Piece::count(p_); ++index) {
       const Piece piece(p_, index);
-      const Panel u = piece.load(p_.u, token, u_);
-      const Vector d_h_in = piece.load(p_.d_out.h_in, token, d_h_in_).row(0);
-      for (int i = 0; i < p_.streams; ++i) dots[i] += dot(u.row(i), d_h_in);
+      const float* d_h_in = piece.row(p_.d_out.h_in, token, 0, d_h_in_[0]).read();
+      add_dots(u_.read(piece, p_.u, token), d_h_in, dots);
     }
     with_streams(p_, [&]<int kStreams>() {
       Gates<kStreams>(p_, token, gate_scratch_).backward(p_.d_out, p_.gradients);
@@ -137,7 +135,8 @@ class TokenBackward {
 
  private:
   const BackwardJob& p_;
-  Panel u_, d_h_in_;
+  StreamReader u_;
+  Panel d_h_in_;
   Strided gate_scratch_;
 };
 
@@ -148,8 +147,8 @@ class PieceBackward {
         phi_(p, scratch),
         d_phi_(Piece::take(p, scratch, p.rows())),
         u_(Piece::take(p, scratch, kGroupTokens)),
-        d_u_(Piece::take(p, scratch, kGroupTokens)),
-        spare_(Piece::take(p, scratch, 1)),
+        projected_(Piece::take(p, scratch, kGroupTokens)),
+        spares_(Piece::take(p, scratch, 3)),
         d_m_(Panel::take(scratch, kGroupTokens, p.rows())),
         every_row_(scratch.take<int>(p.rows())) {}
 
@@ -175,24 +174,31 @@ class PieceBackward {
   void take_group(const Piece& piece, int stream, RowList phi, int first, int count) {
     const GateGradients& g = p_.gradients;
     const Panel u = piece.load_run(p_.u, stream, first, u_.top(count));
-    const Panel d_u = piece.load_run(p_.d_out.h_in, 0, first, d_u_.top(count));
-    for (int i = 0; i < count; ++i) {
-      const int64_t token = first + i;
-      const float* factors = g.factors + token * g.factor_pitch;
-      std::copy_n(g.d_m + token * p_.rows(), p_.rows(), d_m_[i]);
-      d_u.row(i) = factors[stream] * d_u.row(i) + factors[p_.streams] * u.row(i);
-      if (p_.d_out.streams) {
-        d_u.row(i) += piece.load_run(p_.d_out.streams, stream, first + i, spare_).row(0);
-      }
-    }
-    add_product(d_m_.top(count), phi, d_u);
+    const float* d_m = g.d_m + int64_t{first} * p_.rows();
+    for (int i = 0; i < count; ++i, d_m += p_.rows()) std::copy_n(d_m, p_.rows(), d_m_[i]);
     scatter_product(d_m_.top(count), u, d_phi_, every_row_);
-    for (int i = 0; i < count; ++i) piece.of(p_.d_u, stream).store({0, first + i}, d_u.slice(i, 1));
+    const Panel projected = projected_.top(count).left(piece.channels);
+    projected.clear();
+    add_product(d_m_.top(count), phi, projected);
+    for (int i = 0; i < count; ++i) {
+      const int token = first + i;
+      const float* factors = g.factors + int64_t{token} * g.factor_pitch;
+      const StagedRow d_u = piece.row(p_.d_u, token, stream, spares_[0]);
+      const Term by_projection{1, projected[i]}, by_norm{factors[p_.streams], u[i]};
+      const Term by_h_in{factors[stream], piece.row(p_.d_out.h_in, token, 0, spares_[1]).read()};
+      if (p_.d_out.streams) {
+        const Term passed{1, piece.row(p_.d_out.streams, token, stream, spares_[2]).read()};
+        set_terms(d_u.place(), piece.channels, by_projection, by_norm, by_h_in, passed);
+      } else {
+        set_terms(d_u.place(), piece.channels, by_projection, by_norm, by_h_in);
+      }
+      d_u.store();
+    }
   }
 
   const BackwardJob& p_;
   PhiPiece phi_;
-  Panel d_phi_, u_, d_u_, spare_, d_m_;
+  Panel d_phi_, u_, projected_, spares_, d_m_;
   int* every_row_;
 };
 

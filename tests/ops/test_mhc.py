@@ -53,6 +53,7 @@ def test_more_slices_than_run_at_once(backend, operator):
         "width_one": {"width": 1, "dtype": torch.float32},
         "two_streams": {"streams": 2, "tokens": (65,), "dtype": torch.float16},
         "three_streams": {"streams": 3, "tokens": (2, 7), "width": 259},
+        "five_wide_streams": {"streams": 5, "tokens": (5,), "width": 1061, "dtype": torch.float32},
         "nine_streams": {"streams": 9, "width": 20},
     }
 )
