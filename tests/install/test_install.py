@@ -61,10 +61,11 @@ class Environment:
     def train(self):
         """A short run on the default text learns and saves."""
         assert "Saved to checkpoints/" in self.run("tercet", "train", *TRAIN, "--log", "log")
-        events = map(json.loads, (self.folder / "log").read_text().splitlines())
-        losses = [event["loss"] for event in events if event["event"] == "step"]
-        assert len(losses) == 6
-        assert losses[-1] < losses[0]
+        events = list(map(json.loads, (self.folder / "log").read_text().splitlines()))
+        assert sum(event["event"] == "step" for event in events) == 6
+        # Each step has other bytes, so only the held-out losses can be compared.
+        untrained, warmed_up, trained = (e["loss"] for e in events if e["event"] == "eval")
+        assert untrained > warmed_up > trained
 
 
 @pytest.fixture(scope="module")
